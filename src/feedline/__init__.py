@@ -1,0 +1,31 @@
+"""A drop-in replacement for PyTorch's DataLoader: the same batches, sooner."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from feedline.protocol import BatchContext, BatchSource
+from feedline.sample_rng import rng
+
+if TYPE_CHECKING:
+    pass
+
+# Imported on first use, because some of these need optional libraries.
+_LAZY: dict[str, str] = {}
+
+__all__ = [
+    "BatchContext",
+    "BatchSource",
+    "rng",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,87 @@
+"""How a dataset offers the loader more than one sample at a time.
+
+A map dataset that derives from `BatchSource` may override `read_batch`, `read_samples` or both.
+They are shortcuts: each must give what `__getitem__` gives. The loader uses them, through
+`Subset`, `ConcatDataset` and `StackDataset` too, unless a subclass overrides `__getitem__` or
+`__getitems__` below the class that defines them. For a batch it does this:
+
+    batch = source.read_batch(indices, context)     if collate_fn is the default
+    if batch is None:
+        batch = collate_fn([sample for sample in source.read_samples(indices)])
+    batch = source.batch_transform(batch)           if there is one
+
+Indices are checked and lie in `range(len(source))`; they come in any order, with repeats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from torch.utils.data import Dataset
+
+Indices = NDArray[np.int64]
+
+
+class BatchContext:
+    """The memory and the random streams of the batch that `read_batch` is reading.
+
+    This base class uses plain memory and seeds nothing, so a source can call its own
+    `read_batch` with it.
+    """
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """An uninitialised C-ordered array that reaches the training loop without a copy.
+
+        `shape[0]` must be the number of indices. Several workers may each read some rows of one
+        batch, so ask for the same fields in the same order whatever the indices, and for no
+        scratch space.
+        """
+        return np.empty(shape, dtype)
+
+    def rows(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, but makes each row the current sample in turn.
+
+        Seeded mode seeds the generators for the row, and errors, crashes and timings are
+        attributed to it. Draw random numbers and run user code only inside this loop, once
+        for each call of `read_batch`, and in the order in which `__getitem__` does.
+        """
+        return iter(range(count))
+
+
+class BatchSource(Dataset[Any]):
+    """A map dataset with shortcuts for reading many samples."""
+
+    #: Gets each whole collated batch, as tensors, where it was collated.
+    batch_transform: Callable[[Any], Any] | None = None
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def pure(self) -> bool:
+        """Whether reading runs no user code, draws nothing, and depends on the index alone.
+
+        A pure source is never seeded, may be read further ahead, twice or from several threads,
+        and with `num_workers="auto"` is read in the training process while that is fastest.
+        """
+        return False
+
+    def read_batch(self, indices: Indices, context: BatchContext) -> Any:
+        """What `default_collate` makes of these samples, with NumPy arrays in place of tensors.
+
+        Return one column, or dicts, lists and named tuples of columns, with a row per index in
+        each. A column is a writable array that nothing else refers to, best from
+        `context.empty`, a tensor, or a list or tuple of strings. To decline (for samples of
+        unequal shape, say), return None before calling `context.rows`.
+        """
+        return None
+
+    def read_samples(self, indices: Indices) -> Iterator[Any]:
+        """The samples, lazily: each is the current sample while it is being produced.
+
+        A generator may read the raw data of all before it yields the first.
+        """
+        return (self[index] for index in indices.tolist())
