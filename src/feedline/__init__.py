@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, BatchSource
 from feedline.sample_rng import rng
 
@@ -12,11 +13,21 @@ if TYPE_CHECKING:
     pass
 
 # Imported on first use, because some of these need optional libraries.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "ArrayDataset": "feedline.sources.arrays",
+    "BlockShuffleSampler": "feedline.sources.block_shuffle",
+    "Cached": "feedline.sources.cached",
+    "HDF5Dataset": "feedline.sources.hdf5",
+    "ImageDataset": "feedline.sources.images",
+    "ImageFolder": "feedline.sources.images",
+    "NpyDataset": "feedline.sources.npy",
+    "Windows": "feedline.sources.windows",
+}
 
 __all__ = [
     "BatchContext",
     "BatchSource",
+    "PackedList",
     "rng",
 ]
 
