@@ -1,0 +1,95 @@
+"""Reading, writing and locking files without a file position, so that threads and forks may."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.system import host, portable
+
+ON_LINUX = host is not portable
+READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+READ_WRITE = os.O_RDWR | getattr(os, "O_BINARY", 0)
+
+if sys.platform == "win32":
+    import msvcrt
+
+    _position_lock = threading.Lock()
+    _LOCKED_BYTE = 1 << 62  # Windows' locks are mandatory, so lock a byte that nobody reads.
+
+    def read_parts(fd: int, buffers: Any, offset: int) -> int:
+        with _position_lock, open(fd, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return sum(map(file.readinto, buffers))
+
+    def _write_some(fd: int, data: memoryview, offset: int) -> int:
+        with _position_lock:
+            os.lseek(fd, offset, os.SEEK_SET)
+            return os.write(fd, data)
+
+    def _set_lock(fd: int, held: bool) -> None:
+        os.lseek(fd, _LOCKED_BYTE, os.SEEK_SET)
+        while True:
+            with contextlib.suppress(PermissionError):
+                return msvcrt.locking(fd, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
+            threading.Event().wait(0.001)
+
+else:
+    import fcntl
+
+    #: Fills the buffers in turn from an offset, and returns the count of bytes, which may be short.
+    read_parts = os.preadv
+    _write_some = os.pwrite
+
+    def _set_lock(fd: int, held: bool) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX if held else fcntl.LOCK_UN)
+
+
+def read_into(fd: int, buffer: Any, offset: int) -> bool:
+    """Fill a flat buffer of bytes. False if the file ends first."""
+    done = read_parts(fd, (buffer,), offset)
+    while done < len(buffer):
+        count = read_parts(fd, (memoryview(buffer)[done:],), offset + done)
+        if not count:
+            return False
+        done += count
+    return True
+
+
+def write_all(fd: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += _write_some(fd, data[done:], offset + done)
+
+
+def create_scratch_file(folder: str) -> tuple[int, str]:
+    """Like `host.create_memory_file`, but on disk. On Linux the file never has a name."""
+    if not ON_LINUX:
+        return tempfile.mkstemp(prefix=f"feedline-{os.getpid()}-", dir=folder)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        fd = os.dup(file.fileno())
+    return fd, f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
+
+
+def reopen(fd: int, path: str) -> int:
+    """A new description of an open file, which others reach at `path`."""
+    return os.open(f"/proc/self/fd/{fd}" if ON_LINUX else path, READ_WRITE)
+
+
+@contextlib.contextmanager
+def exclusive(fd: int, path: str) -> Iterator[None]:
+    """Lock a file against other threads and processes. The kernel unlocks it if we die."""
+    own = reopen(fd, path)  # A lock belongs to a description, and forks and threads share `fd`'s.
+    try:
+        _set_lock(own, True)
+        try:
+            yield
+        finally:
+            _set_lock(own, False)  # Closing would not do, if another thread has forked since.
+    finally:
+        os.close(own)
