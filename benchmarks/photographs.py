@@ -9,6 +9,7 @@ import importlib.resources
 import random
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.harness import generated
@@ -34,7 +35,8 @@ def photographs() -> dict[str, Image.Image]:
     for package, names in _SOURCES.items():
         for name in names:
             with Image.open(importlib.resources.files(package) / name) as picture:
-                found[Path(name).stem] = picture.convert("RGB")
+                # Through an array, to drop colour profiles that PNG decoders warn about.
+                found[Path(name).stem] = Image.fromarray(np.asarray(picture.convert("RGB")))
     return found
 
 
