@@ -1,0 +1,136 @@
+"""JPEG, decoded no larger and no further down than its reader needs."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Callable
+
+import simplejpeg
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from feedline.sources.images.picture import Info, Picture, Pixels, Raster, from_pillow, unreadable
+
+# Each reduction, and the shrinking that allows it. The margin leaves the last step to a proper
+# filter: without it, detailed photographs differ from Pillow's by a mean of up to 5/255.
+# libjpeg-turbo's other scales have no SIMD code, and are slower than the full size.
+_REDUCTIONS = ((8, 16), (4, 6), (2, 3))
+# Below this, several scales round to one size, and a scale can only be asked for by its size.
+_NARROWEST_REDUCED = 64
+# Chroma is interpolated between rows, so the last decoded rows differ from a whole picture's.
+_SPARE_ROWS = 4
+
+_MARKER = re.compile(rb"\xff([^\x00\xff])(..)", re.DOTALL)  # With its segment's length.
+_FRAME_MARKERS = b"\xc0\xc1\xc2"  # Baseline, extended and progressive.
+_SCAN_MARKER = b"\xda"
+_FIRST_METADATA_MARKER = b"\xe1"
+_END_MARKER = b"\xff\xd9"
+# libjpeg's warnings that image data is missing or does not add up (jerror.h).
+_DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
+# libjpeg's count leaves out what it had read ahead, and encoders pad to a word.
+_PADDING_SLACK_BYTES = 16
+
+
+def _survey(data: bytes) -> tuple[int | None, bool]:
+    """Where the header states the height, and whether it has metadata such as EXIF.
+
+    The first is None for rare kinds, such as lossless JPEG.
+    """
+    at, height_at, has_metadata = 2, None, False
+    while (segment := _MARKER.search(data, at)) and (marker := segment[1]) != _SCAN_MARKER:
+        if marker in _FRAME_MARKERS:
+            height_at = segment.end() + 1
+        has_metadata |= marker >= _FIRST_METADATA_MARKER
+        at = segment.start(2) + int.from_bytes(segment[2], "big")
+    return height_at, has_metadata
+
+
+def _is_damage(warning: str, data: bytes) -> bool:
+    """Bytes left over after the image data are damage too, unless they are mere padding."""
+    if left_over := _LEFT_OVER.search(warning):
+        body = data[: data.rfind(_END_MARKER)]
+        padding = len(body) - len(body.rstrip(body[-1:]))
+        return abs(int(left_over[1]) - padding) > _PADDING_SLACK_BYTES
+    return bool(_DAMAGE.search(warning))
+
+
+class Jpeg(Picture):
+    """Much damage shows only at the end of the data, so only an `intact` file is cut short."""
+
+    #: Whether these very bytes were once decoded to their end without a warning.
+    intact = False
+    #: Called when that has happened.
+    on_intact: Callable[[], object] | None = None
+
+    def __init__(self, path: str, data: bytes) -> None:
+        self._path = path
+        self._data = data
+        self._height_at, self._has_metadata = _survey(data)
+        try:
+            self.height, self.width, self._colours, _ = simplejpeg.decode_jpeg_header(data)
+        except (ValueError, KeyError):  # An untidy header, or an unusual subsampling.
+            self.width, self.height = self._in_pillow().size
+            self._colours = ""
+
+    def _in_pillow(self) -> JpegImageFile:
+        try:
+            return JpegImageFile(io.BytesIO(self._data))
+        except (OSError, SyntaxError, ValueError) as error:
+            raise unreadable(self._path, f"its JPEG header is damaged ({error})") from error
+
+    def apply_orientation(self) -> None:
+        orientation = self._in_pillow().getexif().get(ExifTags.Base.Orientation, 1)
+        if orientation in range(2, 9):
+            self.orientation = int(orientation)
+
+    def info(self) -> Info:
+        info = self._in_pillow().info if self._has_metadata else {}
+        if self.orientation != 1:  # Or the picture could be turned a second time.
+            info = {key: value for key, value in info.items() if key not in ("exif", "xmp")}
+        return info
+
+    def decode(self, shrink: float, bottom: float) -> Raster:
+        reduction = 1
+        if self._height_at and min(self.width, self.height) >= _NARROWEST_REDUCED:
+            reduction = next((factor for factor, least in _REDUCTIONS if shrink >= least), 1)
+        pixels = self._decode_checked(reduction, bottom) if self._colours else None
+        if pixels is None:
+            pixels = self._decode_in_pillow(reduction)
+        return Raster(pixels, 1 / reduction, 1 / reduction)
+
+    def _decode_checked(self, reduction: int, bottom: float) -> Pixels | None:
+        """None leaves the verdict to Pillow, which accepts harmless departures from the format."""
+        data: bytes | bytearray = self._data
+        rows = int(bottom) + (1 + _SPARE_ROWS) * reduction
+        if self.intact and self._height_at and rows < self.height:
+            # The decoder has no crop of its own, but it stops at the height in the header.
+            data = bytearray(data)
+            data[self._height_at : self._height_at + 2] = rows.to_bytes(2, "big")
+        is_cmyk = self._colours in ("CMYK", "YCCK")
+        try:
+            pixels: Pixels = simplejpeg.decode_jpeg(
+                data,
+                "CMYK" if is_cmyk else "RGBX",
+                min_width=-(-self.width // reduction) if reduction > 1 else 0,
+                strict=not self.intact,
+            )
+        except ValueError as error:
+            if _is_damage(str(error), self._data):
+                raise unreadable(self._path, f"it is truncated or corrupt ({error})") from None
+            return None
+        if self.on_intact is not None:
+            self.on_intact()
+        if is_cmyk:  # Pillow takes all CMYK to be inverted, as Photoshop writes it.
+            inks = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes(), "raw", "CMYK;I")
+            return from_pillow(inks)
+        return pixels
+
+    def _decode_in_pillow(self, reduction: int) -> Pixels:
+        image = self._in_pillow()
+        image.draft(None, (self.width // reduction, self.height // reduction))
+        try:
+            return from_pillow(image)
+        except (OSError, ValueError) as error:
+            raise unreadable(self._path, f"it is truncated or corrupt ({error})") from error

@@ -1,0 +1,75 @@
+"""PNG: checksums, which Pillow skips for image data, and a faster way to the usual kinds."""
+
+from __future__ import annotations
+
+import io
+import struct
+from typing import Any
+
+import imagecodecs
+import numpy as np
+from numpy.typing import NDArray
+from PIL.PngImagePlugin import PngImageFile
+
+START = b"\x89PNG\r\n\x1a\n"
+
+_CHUNK_FRAME_BYTES = 12  # Length and type before the content, and a checksum after it.
+_HEADER_END = 33
+_END_CHUNK = b"\0\0\0\0IEND\xaeB`\x82"
+# Bytes per pixel, by the header's last five fields: 8-bit grey, RGB and RGBA, not interlaced.
+_PLAIN_KINDS = {b"\x08\x00\0\0\0": 1, b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
+
+
+class Png:
+    """A file whose essential chunks are all there and unharmed, or else a `ValueError`."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._compressed: list[memoryview] = []
+        self._has_metadata = False
+        view, at, kind = memoryview(data), len(START), b""
+        while kind != b"IEND":
+            kind = data[at + 4 : at + 8]
+            end = at + _CHUNK_FRAME_BYTES + int.from_bytes(view[at : at + 4], "big")
+            if end > len(data):
+                raise ValueError("it is truncated")
+            if kind[:1].islower():
+                self._has_metadata = True
+            elif _checksum(view[at + 4 : end - 4]) != data[end - 4 : end]:
+                raise ValueError(f"it is corrupt (the checksum of a {kind!r} chunk is wrong)")
+            elif kind == b"IDAT":
+                self._compressed.append(view[at + 8 : end - 4])
+            at = end
+        if not data.startswith(b"\0\0\0\rIHDR", len(START)):
+            raise ValueError("it is corrupt (it does not start with a header)")
+        self.size: tuple[int, int] = struct.unpack_from(">II", data, 16)
+
+    def in_pillow(self) -> PngImageFile:
+        return PngImageFile(io.BytesIO(self._data))
+
+    def info(self) -> dict[Any, Any]:
+        return self.in_pillow().info if self._has_metadata else {}
+
+    def decode_plain(self) -> NDArray[np.uint8] | None:
+        """Grey, RGB or RGBA pixels. None leaves other kinds, and any doubt, to Pillow."""
+        channels = _PLAIN_KINDS.get(self._data[24:29])
+        if channels is None:
+            return None
+        width, height = self.size
+        try:
+            # libdeflate inflates twice as fast as the decoder's zlib. So the decoder gets a copy
+            # without compression, and only undoes the rows' filters.
+            rows = imagecodecs.deflate_decode(
+                b"".join(self._compressed), out=height * (1 + width * channels)
+            )
+            chunk = b"IDAT" + imagecodecs.deflate_encode(rows, level=0)
+            length = (len(chunk) - 4).to_bytes(4, "big")
+            parts = [self._data[:_HEADER_END], length, chunk, _checksum(chunk), _END_CHUNK]
+            pixels: NDArray[np.uint8] = imagecodecs.spng_decode(b"".join(parts))
+        except (imagecodecs.DeflateError, imagecodecs.SpngError):
+            return None
+        return pixels
+
+
+def _checksum(data: Any) -> bytes:
+    return int(imagecodecs.deflate_crc32(data)).to_bytes(4, "big")

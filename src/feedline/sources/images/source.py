@@ -1,0 +1,178 @@
+"""What both datasets of pictures share: from paths to one sample, or to the rows of a batch."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from feedline.protocol import BatchContext, BatchSource
+from feedline.sizes import parse_bytes
+from feedline.sources.images.cache import PictureCache, sizing_of
+from feedline.sources.images.conversion import Pending
+from feedline.sources.images.decoding import Decoder
+from feedline.sources.images.pipeline import Fields, Pipeline, Shape, Transform
+from feedline.sources.images.views import MaskView, View
+from feedline.system import host
+
+_DEFAULT_SHARE_OF_FREE_MEMORY = 0.5
+
+Self = TypeVar("Self", bound="PictureSource")
+
+
+class PictureSource(BatchSource):
+    transform: Transform | None
+
+    def _prepare(
+        self,
+        shape: Shape,
+        masks: Sequence[bool],
+        cache: bool | int | str,
+        max_pixels: int,
+        exif_transpose: bool,
+    ) -> None:
+        """Call this once the files are listed. `masks` says of each field whether it is one."""
+        self._shape = shape
+        self._masks = masks
+        self._decoder = Decoder(len(self) * len(masks), max_pixels, exif_transpose)
+        self._cache_limit = 0
+        if cache is True:
+            self._cache_limit = int(host.free_memory() * _DEFAULT_SHARE_OF_FREE_MEMORY)
+        elif cache:
+            self._cache_limit = parse_bytes(cache, "cache")
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        """Start with an empty cache. Workers that are already running keep the old one."""
+        count = len(self) * len(self._masks)
+        self._cache = PictureCache(count, self._cache_limit) if self._cache_limit else None
+
+    def with_transform(self: Self, transform: Transform | None) -> Self:
+        """The same files and the same cache under another transform."""
+        other = copy.copy(self)
+        other.transform = transform
+        return other
+
+    def _reader(self) -> Reader:
+        pipeline = Pipeline(self.transform, self._shape, any(self._masks))
+        return Reader(pipeline, self._shape, self._masks, self._decoder, self._cache)
+
+
+class Reader:
+    """Reads samples under the transform as it is now."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        shape: Shape,
+        masks: Sequence[bool],
+        decoder: Decoder,
+        cache: PictureCache | None,
+    ) -> None:
+        self._pipeline = pipeline
+        self._shape = shape
+        self._masks = masks
+        self._decoder = decoder
+        self._cache = cache
+        self._sizing = sizing_of(pipeline.steps) if cache else None
+        self._resolution = repr(self._sizing)
+
+    def _open(self, path: str, number: int, is_mask: bool) -> View | MaskView:
+        decoder, cache = self._decoder, self._cache
+        if cache is None:
+            return MaskView(decoder.mask(path)) if is_mask else View(decoder.picture(path, number))
+        if is_mask:
+            return MaskView(cache.mask(f"mask {path}", lambda: decoder.mask(path)))
+        name = f"{self._resolution} {path}"
+        return View(cache.picture(name, self._sizing, lambda: decoder.picture(path, number)))
+
+    def _read(self, index: int, paths: Sequence[str]) -> Any:
+        first = index * len(paths)
+        views = [
+            self._open(os.fspath(path), first + field, self._masks[field])
+            for field, path in enumerate(paths)
+        ]
+        try:
+            fields = self._pipeline.cut(views)
+        except ValueError as error:
+            raise ValueError(f"{_quoted(paths)}: {error}") from error
+        return self._pipeline.run_stages(fields)
+
+    def sample(self, index: int, paths: Sequence[str]) -> Any:
+        return self._pipeline.finish(self._read(index, paths))
+
+    def batch(
+        self, indices: list[int], paths_of: Callable[[int], Sequence[str]], context: BatchContext
+    ) -> Any:
+        """The collated samples, or None if the last transform is not a conversion of ours."""
+        if not indices or not self._pipeline.ends_in_conversion:
+            return None
+        columns: list[NDArray[Any]] = []
+        misfits: dict[int, Any] = {}
+        for row in context.rows(len(indices)):
+            sample = self._read(indices[row], paths_of(row))
+            layout = list(map(_layout, sample)) if type(sample) is Fields else None
+            if row == 0 and layout:
+                expected = layout
+                columns = [context.empty((len(indices), *shape), dtype) for shape, dtype in layout]
+            if columns and layout == expected:
+                for column, value in zip(columns, sample, strict=True):
+                    _write(value, column[row])
+            else:
+                misfits[row] = self._pipeline.finish(sample)
+        if misfits:
+            return self._collate(columns, misfits, len(indices), paths_of)
+        batch = self._shape.join(columns)
+        return list(batch) if type(batch) is tuple else batch
+
+    def _collate(
+        self,
+        columns: list[NDArray[Any]],
+        misfits: dict[int, Any],
+        count: int,
+        paths_of: Callable[[int], Sequence[str]],
+    ) -> Any:
+        """For samples that a user's transform left in another form, or of unequal sizes."""
+        samples = [
+            misfits[row]
+            if row in misfits
+            else self._shape.join([torch.from_numpy(column[row]) for column in columns])
+            for row in range(count)
+        ]
+        try:
+            return default_collate(samples)
+        except RuntimeError as error:
+            if not columns:
+                raise
+            raise RuntimeError(
+                f"{_quoted(paths_of(0))} and {_quoted(paths_of(min(misfits)))} do not fit in one "
+                f"batch; resize or crop them, or pass a collate_fn ({error})"
+            ) from None
+
+
+def _quoted(paths: Sequence[str]) -> str:
+    return " with ".join(repr(os.fspath(path)) for path in paths)
+
+
+def _layout(value: Any) -> tuple[tuple[int, ...], Any]:
+    if type(value) is Pending:
+        return value.planes.shape, value.conversion.dtype
+    array = _array(value)
+    return array.shape, array.dtype
+
+
+def _array(mask: torch.Tensor) -> NDArray[Any]:
+    return mask.as_subclass(torch.Tensor).numpy()
+
+
+def _write(value: Any, out: NDArray[Any]) -> None:
+    if type(value) is Pending:
+        value.conversion.write(value.planes, out)
+    else:
+        np.copyto(out, _array(value))

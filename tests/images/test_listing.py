@@ -1,0 +1,118 @@
+"""`ImageFolder` finds torchvision's classes and samples, and leaves out litter."""
+
+import os
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision.datasets.folder import pil_loader
+
+import feedline
+from tests.images.support import both, encoded, folder_of, write
+
+DOT = encoded(Image.new("RGB", (4, 3), "red"))
+
+
+def files(*names):
+    return dict.fromkeys(names, DOT)
+
+
+def test_classes_and_order_are_torchvisions(tmp_path):
+    names = ["b/10.jpg", "b/2.jpg", "b/Z.JPG", "b/x/1.png", "b/x-1/1.jpg", "b/x/y/0.tiff"]
+    write(tmp_path, files(*names, "B/é 猫.JpEg", "a/notes.txt", "a/1.webp", "loose.jpg"))
+    (tmp_path / "b" / "link").symlink_to(tmp_path / "a")
+    for root in (tmp_path, str(tmp_path), f"{tmp_path}/"):
+        ours, theirs = both(root)
+        assert isinstance(ours, torchvision.datasets.ImageFolder)
+        for name in ("classes", "class_to_idx", "samples", "imgs", "targets", "root"):
+            assert getattr(ours, name) == getattr(theirs, name)
+    assert [ours[n][1] for n in range(len(ours))] == theirs.targets
+    assert ours[-1][1] == ours[np.int64(len(ours) - 1)][1] == ours[torch.tensor(-1)][1] == 2
+    with pytest.raises(IndexError):
+        ours[len(ours)]
+
+
+def test_a_name_that_is_not_utf8_is_read(tmp_path):
+    write(tmp_path, files(os.fsdecode(b"a/caf\xe9.jpg")))
+    ours, theirs = both(tmp_path, cache=True)
+    assert ours.samples == theirs.samples
+    assert ours[0][0].tobytes() == theirs[0][0].tobytes()
+
+
+def test_hidden_files_and_folders_are_left_out(tmp_path):
+    litter = ["a/._1.jpg", "a/.ipynb_checkpoints/1.jpg", ".ipynb_checkpoints/1.jpg"]
+    write(tmp_path / ".data", files("a/1.jpg", "__MACOSX/a/._1.jpg", *litter))
+    dataset = feedline.ImageFolder(tmp_path / ".data")
+    assert dataset.classes == ["a"]
+    assert dataset.samples == [(str(tmp_path / ".data/a/1.jpg"), 0)]
+
+
+def test_is_valid_file_replaces_the_extensions(tmp_path):
+    write(tmp_path, files("a/1.jpg", "a/2.dat", "b/3.dat"))
+    options = {"is_valid_file": lambda path: path.endswith(".dat")}
+    expected = torchvision.datasets.ImageFolder(tmp_path, **options).samples
+    assert feedline.ImageFolder(tmp_path, **options).samples == expected
+
+
+def test_empty_classes_and_flat_folders_are_errors_that_say_what_to_do(tmp_path):
+    write(tmp_path, files("a/1.jpg", "b/notes.txt"))
+    with pytest.raises(FileNotFoundError, match=r"'b'.*allow_empty"):
+        feedline.ImageFolder(tmp_path)
+    assert feedline.ImageFolder(tmp_path, allow_empty=True).classes == ["a", "b"]
+    with pytest.raises(FileNotFoundError, match="ImageDataset"):
+        feedline.ImageFolder(tmp_path / "a")
+
+
+def test_a_subclass_chooses_the_classes(tmp_path):
+    class OnlyB(feedline.ImageFolder):
+        def find_classes(self, directory):
+            return ["b"], {"b": 7}
+
+    assert OnlyB(folder_of(tmp_path)).targets == [7, 7, 7]
+
+
+def test_replaced_samples_are_the_ones_read(tmp_path):
+    ours, theirs = both(folder_of(tmp_path), v1.PILToTensor(), cache=True)
+    assert len(list(ours)) == 6
+    ours.samples = theirs.samples = [(path, f"#{n}") for path, n in theirs.samples[::-1] * 2]
+    assert ours.read_batch(np.arange(2), feedline.BatchContext()) is None
+    for mine, other in zip(ours, theirs, strict=True):
+        assert torch.equal(mine[0], other[0])
+        assert mine[1] == other[1]
+
+
+def test_a_loader_and_a_target_transform_are_honoured(tmp_path):
+    def grey(path):
+        return pil_loader(path).convert("L")
+
+    dataset = feedline.ImageFolder(folder_of(tmp_path), v1.ToTensor(), str, grey)
+    assert (dataset[5][0].shape, dataset[5][1]) == ((1, 120, 160), "1")
+    assert dataset.read_batch(np.arange(2), feedline.BatchContext()) is None
+    assert feedline.ImageFolder(tmp_path, v1.ToTensor(), str)[5][1] == "1"
+    with pytest.raises(ValueError, match="loader"):
+        feedline.ImageFolder(tmp_path, loader=grey, cache=True)
+
+
+def test_paths_are_not_objects_that_a_worker_would_touch(tmp_path):
+    class Many(feedline.ImageFolder):
+        @staticmethod
+        def make_dataset(directory, **options):
+            return [(f"{directory}/a/{n}.jpg", 0) for n in range(20_000)]
+
+    write(tmp_path, files("a/0.jpg"))
+    tracemalloc.start()
+    dataset = Many(tmp_path)
+    blocks = len(tracemalloc.take_snapshot().traces)
+    tracemalloc.stop()
+    assert len(dataset) == 20_000
+    assert blocks < 5_000
+
+
+def test_it_pickles(tmp_path):
+    dataset = feedline.ImageFolder(folder_of(tmp_path), v1.ToTensor(), cache=True)
+    assert torch.equal(pickle.loads(pickle.dumps(dataset))[3][0], dataset[3][0])
