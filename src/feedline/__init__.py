@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from feedline.loader import DataLoader
 from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, BatchSource
 from feedline.sample_rng import rng
@@ -18,6 +19,8 @@ _LAZY = {
     "BlockShuffleSampler": "feedline.sources.block_shuffle",
     "Cached": "feedline.sources.cached",
     "HDF5Dataset": "feedline.sources.hdf5",
+    "diagnose": "feedline.doctor",
+    "install": "feedline.integrations.install",
     "ImageDataset": "feedline.sources.images",
     "ImageFolder": "feedline.sources.images",
     "NpyDataset": "feedline.sources.npy",
@@ -27,6 +30,7 @@ _LAZY = {
 __all__ = [
     "BatchContext",
     "BatchSource",
+    "DataLoader",
     "PackedList",
     "rng",
 ]

@@ -43,7 +43,7 @@ class Stream(NamedTuple):
     set: Callable[[Any], object]
 
 
-def _torch_stream(generator: torch.Generator) -> Stream:
+def torch_stream(generator: torch.Generator) -> Stream:
     return Stream(
         generator.manual_seed,
         lambda: generator.get_state().numpy(),
@@ -74,7 +74,7 @@ def _numpy_stream(bits: np.random.BitGenerator) -> Stream:
 
 def _stream_of(value: object) -> Stream | None:
     if isinstance(value, torch.Generator):
-        return _torch_stream(value) if value.device.type == "cpu" else None
+        return torch_stream(value) if value.device.type == "cpu" else None
     if isinstance(value, np.random.Generator):
         return _numpy_stream(value.bit_generator)
     if isinstance(value, np.random.RandomState):
@@ -119,7 +119,7 @@ class Generators:
 def global_streams() -> list[Stream]:
     """torch's CPU generator, NumPy's global one and `random`'s."""
     return [
-        _torch_stream(torch.default_generator),
+        torch_stream(torch.default_generator),
         _legacy_numpy_stream(np.random.mtrand._rand),
         _python_stream(random),
     ]

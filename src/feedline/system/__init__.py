@@ -16,4 +16,11 @@ if sys.platform == "linux" and not os.environ.get("FEEDLINE_PORTABLE"):
     if linux.usable():
         host = linux
 
-__all__ = ["host"]
+
+def most_open_files() -> int:
+    """The limit on this process's descriptors, or a safe guess where there is none to ask for."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else 512
+
+
+__all__ = ["host", "most_open_files"]

@@ -22,7 +22,6 @@ is_running = portable.is_running
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_READ = 22
-_MADV_POPULATE_WRITE = 23
 _PR_GET_DUMPABLE = 3
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -80,12 +79,12 @@ def privatise(mapping: NDArray[np.uint8], fd: int) -> None:
     _mmap(mapping.ctypes.data, mapping.size, mmap.MAP_PRIVATE | _MAP_FIXED, fd)
 
 
-def prefault(memory: NDArray[np.uint8], fresh: bool) -> None:
-    # Only advice: where it fails (before Linux 5.14), the pages fault in one by one.
+def prefault(memory: NDArray[np.uint8]) -> None:
+    # Only advice: where it fails (before Linux 5.14), the pages fault in one by one. For shared
+    # memory the read variant gives writable pages too, and maps sixteen at a time.
     address = memory.ctypes.data
     before = address % mmap.PAGESIZE
-    advice = _MADV_POPULATE_WRITE if fresh else _MADV_POPULATE_READ
-    _libc.madvise(address - before, memory.size + before, advice)
+    _libc.madvise(address - before, memory.size + before, _MADV_POPULATE_READ)
 
 
 def keep_heap() -> None:

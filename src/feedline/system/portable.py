@@ -38,8 +38,8 @@ def privatise(mapping: NDArray[np.uint8], fd: int) -> None:
     """Turn a shared mapping into a copy-on-write one at the same address, where possible."""
 
 
-def prefault(memory: NDArray[np.uint8], fresh: bool) -> None:
-    """Fill the page tables in one call. `fresh` says that the file has no pages there yet."""
+def prefault(memory: NDArray[np.uint8]) -> None:
+    """Fill the page tables in one call."""
 
 
 def keep_heap() -> None:

@@ -1,0 +1,193 @@
+"""Loading on the caller's own thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from feedline import thread_pools
+from feedline.engine.feed import Feed
+from feedline.engine.tally import Tally
+from feedline.fetch.fetcher import Fetcher, Sink
+from feedline.fetch.map_fetcher import MapFetcher
+from feedline.fetch.stream_fetcher import End, Start, StreamFetcher
+from feedline.fetch.work import Cost, Run
+from feedline.plan.orders import Order
+from feedline.plan.sampler_draws import Draws
+from feedline.plan.schedule import Cursor
+from feedline.sample_rng import current
+from feedline.tuning import pacing
+
+_PREPARED_BATCHES = 512
+_LONGEST_RUN_S = 0.01
+# Reading a batch for longer than this is worth a message to a worker and back.
+WORTH_A_WORKER_S = 500e-6
+_TRIAL_S = 0.05
+
+
+@contextlib.contextmanager
+def _as_a_worker(fetcher: Fetcher) -> Iterator[None]:
+    """Seeded loading, which must leave the trainer's generators and threads as they were."""
+    assert fetcher.seeder is not None
+    sample = current.key, current.generator  # An outer loader's, if this one runs inside it.
+    try:
+        with fetcher.seeder.generators.preserved(), thread_pools.as_in_seeded_worker():
+            yield
+    finally:
+        current.key, current.generator = sample
+
+
+class LazyFeed(Feed):
+    """Loads each batch when the loop asks for it, under the trainer's generators."""
+
+    def __init__(self, fetcher: MapFetcher, order: Order, tally: Tally) -> None:
+        self._fetcher, self._order, self._tally = fetcher, order, tally
+        self._prepared: deque[Any] = deque()
+        self._pulls = 0
+        # Straight into the stats, unless skipped samples have to be counted.
+        fetcher.cost = Cost() if fetcher.recipe.skip_errors else tally.stats.cost
+
+    def _prepare(self, count: int) -> None:
+        run = self._order.take(count)
+        if run is not None:
+            self._prepared.extend(zip(self._fetcher.prepare(run), run.positions, strict=True))
+
+    def fill(self, ready: deque[Any]) -> None:
+        order, fetcher = self._order, self._fetcher
+        if not self._prepared:
+            self._prepare(_PREPARED_BATCHES if order.is_fixed else 1)
+        self._pulls += 1
+        if self._pulls > order.runs_out_after:
+            order.run_out()
+        if self._prepared:
+            ready.append(fetcher.load(*self._prepared.popleft()))
+            if fetcher.recipe.skip_errors:
+                cost, fetcher.cost = fetcher.cost, Cost()
+                self._tally.add(cost, order.cursor.epoch)
+
+
+class TrialFeed(LazyFeed):
+    """A pure source under "auto": read here for as long as that is faster than workers."""
+
+    def __init__(
+        self, fetcher: MapFetcher, order: Order, tally: Tally, hire: Callable[[float], Feed]
+    ) -> None:
+        super().__init__(fetcher, order, tally)
+        self._hire = hire
+        self._workers: Feed | None = None
+        self._when_loaded: Callable[[], object] | None = None
+        self._count, self._spent_s, self._loaded = 1, 0.0, 0
+
+    def when_loaded(self, action: Callable[[], object]) -> None:
+        self._when_loaded = action
+
+    def fill(self, ready: deque[Any]) -> None:
+        if not self._prepared and self._workers is None:
+            self._decide()
+        if self._workers is not None:
+            self._workers.fill(ready)
+            return
+        start = perf_counter()
+        super().fill(ready)
+        self._spent_s += perf_counter() - start
+        self._loaded += 1
+
+    def _decide(self) -> None:
+        batch_s = self._spent_s / max(1, self._loaded)
+        total = self._order.cursor.total
+        left_s = batch_s * (total - self._order.taken) if total else _TRIAL_S * 2
+        if self._spent_s > _TRIAL_S:
+            if batch_s > WORTH_A_WORKER_S and left_s > _TRIAL_S and self._loaded > 1:
+                self._workers = self._hire(batch_s)
+                if self._when_loaded is not None:
+                    self._workers.when_loaded(self._when_loaded)
+                self._workers.start()
+                return
+            if self._loaded > 1:
+                self._spent_s, self._loaded = 0.0, 0
+        self._count = (
+            min(4 * self._count, _PREPARED_BATCHES, int(_LONGEST_RUN_S / batch_s) + 1)
+            if batch_s
+            else 1
+        )
+        self._prepare(self._count)
+
+    def abandon(self) -> None:
+        if self._workers is not None:
+            self._workers.abandon()
+
+
+class _TimedSink(Sink):
+    def __init__(self) -> None:
+        super().__init__()
+        self._deadline = perf_counter() + _LONGEST_RUN_S
+
+    def add(self, outcome: Any) -> bool:
+        self.outcomes.append(outcome)
+        return perf_counter() < self._deadline
+
+
+class SeededLocalFeed(Feed):
+    """Loads a few milliseconds' worth at a time, since swapping the generators has a price."""
+
+    def __init__(self, fetcher: MapFetcher, order: Order, tally: Tally) -> None:
+        self._fetcher, self._order, self._tally = fetcher, order, tally
+        self._estimate = pacing.Estimate()
+        self._rest: Run | None = None
+        self._pulls = 0
+
+    def fill(self, ready: deque[Any]) -> None:
+        fetcher, order, recipe = self._fetcher, self._order, self._fetcher.recipe
+        # A user's collate_fn may return the same buffer each time.
+        several = recipe.seeded and (fetcher.divisible or recipe.threads > 1)
+        run = self._rest or order.take(
+            pacing.batches_per_task(self._estimate, recipe.threads) if several else 1
+        )
+        self._pulls += 1
+        if self._pulls > order.runs_out_after:
+            order.run_out()
+        if run is None:
+            return
+        fetcher.cost, sink = Cost(), _TimedSink()
+        fetcher.prepare(run.cut(slice(1)))  # It finds the generators to preserve.
+        with _as_a_worker(fetcher) if recipe.seeded else contextlib.nullcontext():
+            fetcher.load_run(run, sink)
+        done = len(sink.outcomes)
+        self._rest = run.cut(slice(done, None)) if done < len(run.numbers) else None
+        ready.extend(sink.outcomes)
+        self._estimate.update(fetcher.cost)
+        self._tally.add(fetcher.cost, run.epoch)
+
+
+class LocalStreamFeed(Feed):
+    def __init__(
+        self, fetcher: StreamFetcher, cursor: Cursor, draws: Draws | None, tally: Tally
+    ) -> None:
+        self._fetcher, self._cursor, self._draws = fetcher, cursor, draws
+        fetcher.cost = tally.stats.cost
+        cursor.replicas = cursor.replicas or [(0, None)]
+        self._first = True
+        fetcher.enter(Run(cursor.epoch, range(0), (), ()))
+
+    def open(self) -> None:
+        with self._draws.starting() if self._draws else _as_a_worker(self._fetcher):
+            self._fetcher.open(Start(*self._cursor.replicas[0]))
+
+    def fill(self, ready: deque[Any]) -> None:
+        fetcher, cursor, draws = self._fetcher, self._cursor, self._draws
+        if draws is not None and not (self._first or draws.private):
+            outcome = fetcher.load()
+        else:
+            self._first = False
+            with draws.pulling() if draws else _as_a_worker(fetcher):
+                outcome = fetcher.load()
+        state = fetcher.notes.pop().state
+        if outcome is End:
+            cursor.total = cursor.delivered
+            return
+        ready.append(outcome)
+        batches, earlier = cursor.replicas[0]
+        cursor.replicas[0] = (batches + 1, state or earlier)

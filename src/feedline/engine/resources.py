@@ -1,0 +1,51 @@
+"""What a loader keeps from one epoch to the next. None of it is copied or pickled."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from typing import Any
+
+from feedline.engine.stream_feed import RepeatCheck
+from feedline.stats import Stats
+from feedline.transport.arena import Arena
+from feedline.tuning.monitor import Monitor
+from feedline.workers.crew import Crew
+from feedline.workers.deaths import Recovery
+
+
+class Resources:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.stats = Stats()
+        self.arena = Arena()
+        self.recovery = Recovery(self.stats)
+        self.repeat_check = RepeatCheck()
+        self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._idle_crews: list[Crew] = []
+
+    @functools.cached_property
+    def monitor(self) -> Monitor:
+        return Monitor()
+
+    def borrow_crew(self, context: Any) -> Crew:
+        while self._idle_crews:
+            crew = self._idle_crews.pop()
+            if crew.context.get_start_method() == context.get_start_method():
+                return crew
+            crew.close()
+        return Crew(context)
+
+    def return_crew(self, crew: Crew) -> None:
+        if crew.children and not self._idle_crews:
+            self._idle_crews.append(crew)
+        else:
+            crew.close()
+
+    def close(self) -> None:
+        for session in list(self.sessions):
+            session.close()
+        while self._idle_crews:
+            self._idle_crews.pop().close()
+        self.arena.trim(everything=True)

@@ -1,0 +1,252 @@
+"""One set of workers, and the choice of a feed for each epoch that they serve."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from feedline.engine.feed import Feed
+from feedline.engine.in_process import (
+    WORTH_A_WORKER_S,
+    LazyFeed,
+    LocalStreamFeed,
+    SeededLocalFeed,
+    TrialFeed,
+)
+from feedline.engine.line import Line
+from feedline.engine.map_feeds import MatchingFeed, SeededFeed
+from feedline.engine.resources import Resources
+from feedline.engine.stages import stage_for
+from feedline.engine.stream_feed import StreamFeed
+from feedline.engine.tally import Tally
+from feedline.fetch.make import make_fetcher
+from feedline.fetch.map_fetcher import MapFetcher
+from feedline.fetch.stock_datasets import epoch_listeners
+from feedline.fetch.stream_fetcher import StreamFetcher
+from feedline.fetch.work import Recipe
+from feedline.options import Options
+from feedline.plan import epoch_calls, samplers
+from feedline.plan.orders import Order
+from feedline.plan.planner import batching, matching_draws, plan_epoch
+from feedline.plan.ranks import Share
+from feedline.plan.schedule import Cursor, Schedule
+from feedline.random_state import draw_seed, global_streams
+from feedline.sizes import parse_bytes
+from feedline.stateful import is_stateful
+from feedline.stats import Decision
+from feedline.tuning.monitor import default_memory_limit
+from feedline.workers.crew import Crew
+from feedline.workers.pool import LocalPool
+
+
+def sampler_listeners(loader: DataLoader[Any]) -> list[Any]:
+    """The outermost of the user's samplers that has `set_epoch`; it tells those inside it."""
+    chain = samplers.chain(batching(loader)[0])
+    listening = [link for link in chain if callable(getattr(type(link), "set_epoch", None))]
+    return [link for link in listening[:1] if not isinstance(link, samplers.Scheduled)]
+
+
+class Session:
+    """It refers to no loader, so that an iterator that the loader keeps forms no cycle."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        options: Options,
+        resources: Resources,
+        schedule: Schedule,
+        share: Share,
+        seed: int | None,
+        announces_epochs: bool,
+    ) -> None:
+        self._options, self._resources, self._schedule = options, resources, schedule
+        self._share, self._seed = share, seed
+        #: Whether we call `set_epoch`, and need not keep torch's pace: `epochs()` or seeded mode.
+        self._announces = announces_epochs or seed is not None
+        self._workers = int(loader.num_workers)
+        self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
+        self._timeout_s, self._persistent = loader.timeout, loader.persistent_workers
+        self._context = loader.multiprocessing_context or multiprocessing.get_context()
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        if not self._workers and self._timeout_s:
+            raise AssertionError("timeout needs num_workers > 0")
+        if self._workers and self._prefetch == 0:
+            raise AssertionError("prefetch_factor must be above 0")
+        self._pid = os.getpid()
+        self._recipe: Recipe | None = None
+        self._crew: Crew | None = None
+        self._line: Line | None = None
+        self._fetcher: Any = None
+        self._tally = Tally(resources.stats)
+        self.stage = stage_for(loader)
+        self.closed = self.has_workers = False
+        resources.stats.mode = "matching" if seed is None else "seeded"
+        resources.stats.workers = 0
+        resources.sessions.add(self)
+
+    def _announce(self, loader: DataLoader[Any], cursor: Cursor) -> int | None:
+        """Returns what the dataset's `set_epoch` was given, where we see to that call."""
+        datasets = epoch_listeners(loader.dataset)
+        listeners = [*sampler_listeners(loader), *datasets]
+        self._schedule.sampler_epoch = cursor.epoch
+        if not self._announces:
+            cursor.told = list(map(epoch_calls.epoch_attribute, listeners))
+            return None
+        epoch_calls.watch(listeners, self._schedule)
+        told = [epoch_calls.tell(listener, cursor.epoch) for listener in listeners]
+        return told[-1] if datasets else None
+
+    def open(self, loader: DataLoader[Any], cursor: Cursor) -> Feed:
+        """Begin an epoch, with the calls to the sampler and the draws in torch's order."""
+        told = self._announce(loader, cursor)
+        order = None
+        if not self._is_stream:
+            order = plan_epoch(loader, self._options, cursor, self._share, self._seed)
+            order.told = told
+            order.restart()
+            if cursor.total is not None:
+                self._tally.epoch_samples = cursor.total * cursor.step // self._share.ranks
+        if self._recipe is None:
+            self._recipe = self._make_recipe(loader, cursor, told)
+            if order is not None and self._workers and self._seed is None:
+                order.restart()  # torch asks twice, and an eager sampler draws twice.
+        if self._is_stream and self._seed is None:
+            cursor.base_seed = self._recipe.seed
+        if self._line is None:
+            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch, told=told)
+        feed = self._stream_feed(cursor, told) if order is None else self._map_feed(order)
+        feed.start()
+        return feed
+
+    def has_more(self, loader: DataLoader[Any], cursor: Cursor) -> bool:
+        """Whether the epoch has a batch after this place. The cursor is used up."""
+        if self._is_stream:
+            dataset = loader.dataset
+            if not self._workers and isinstance(dataset, Iterator) and not is_stateful(dataset):
+                return True  # Trying would consume it.
+            ready: deque[Any] = deque()
+            self.open(loader, cursor).fill(ready)
+            return bool(ready)
+        if isinstance(batching(loader)[0], Iterator):
+            return True
+        self._announce(loader, cursor)
+        order = plan_epoch(loader, self._options, cursor, self._share, self._seed)
+        order.restart()
+        run = order.take(len(cursor.ahead) + 1)
+        return run is not None and len(run.numbers) > len(cursor.ahead)
+
+    def _make_recipe(self, loader: DataLoader[Any], cursor: Cursor, told: int | None) -> Recipe:
+        seed = self._seed
+        if seed is None:
+            drawn = draw_seed(loader.generator)
+            seed = cursor.base_seed or drawn  # A stream must be replayed as it first ran.
+        return Recipe(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+            batch_size=loader.batch_size,
+            batched=loader.batch_sampler is not None,
+            drop_last=loader.drop_last,
+            seeded=self._seed is not None,
+            seed=seed,
+            epoch=cursor.epoch,
+            threads=self._options.threads,
+            skip_errors=self._options.on_error == "skip",
+            told=told,
+        )
+
+    def _stream_feed(self, cursor: Cursor, told: int | None) -> Feed:
+        assert self._recipe is not None
+        if self._workers:
+            line = self._get_line(any_worker=False, blind_batches=self._workers)
+            in_order = self._in_order or self._seed is not None
+            check = self._resources.repeat_check
+            return StreamFeed(line, cursor, told, self._prefetch or 2, in_order, check)
+        draws = matching_draws(cursor, global_streams(), []) if self._seed is None else None
+        feed = LocalStreamFeed(StreamFetcher(self._recipe, False), cursor, draws, self._tally)
+        feed.open()
+        return feed
+
+    def _map_feed(self, order: Order) -> Feed:
+        recipe, options = self._recipe, self._options
+        assert recipe is not None
+        # With workers, it only tells what kind of dataset this is.
+        if self._fetcher is not None:
+            self._fetcher.close()
+        fetcher = self._fetcher = make_fetcher(recipe)
+        assert isinstance(fetcher, MapFetcher)
+        if not self._workers:
+            seeding = recipe.threads > 1 or (recipe.seeded and not fetcher.pure)
+            return (SeededLocalFeed if seeding else LazyFeed)(fetcher, order, self._tally)
+        if not recipe.seeded:
+            line = self._get_line(any_worker=not self._in_order, blind_batches=self._workers)
+            # After a `break`, kept workers would show how far they had got.
+            run_ahead = fetcher.pure or self._announces or not self._persistent
+            prefetch = self._prefetch or 2
+            return MatchingFeed(line, order, recipe.threads, prefetch, self._in_order, run_ahead)
+        divisible = fetcher.divisible and recipe.threads == 1
+
+        def on_workers(in_process_s: float | None = None) -> Feed:
+            if in_process_s is not None:
+                reason = (
+                    f"reading a batch in the training process takes {in_process_s * 1e3:.3g} ms"
+                )
+                monitor = self._resources.monitor
+                monitor.needs_workers = True
+                self._tally.stats.decisions.append(Decision(monitor.tuning.workers, 1, reason))
+            line = self._get_line(any_worker=True, blind_batches=1 if divisible else self._workers)
+            return SeededFeed(line, order, recipe.threads, self._prefetch, divisible)
+
+        local = options.auto and fetcher.pure and divisible and not options.cluster
+        if local and self._line is None and not (recipe.worker_init_fn or self._timeout_s):
+            if not self._resources.monitor.needs_workers:
+                return TrialFeed(fetcher, order, self._tally, on_workers)
+        return on_workers()
+
+    def _get_line(self, any_worker: bool, blind_batches: int) -> Line:
+        if self._line is None:
+            options, resources, recipe = self._options, self._resources, self._recipe
+            assert recipe is not None
+            reschedulable = recipe.seeded and not self._is_stream
+            monitor = resources.monitor if options.auto and reschedulable else None
+            count = monitor.tuning.workers if monitor else self._workers
+            recovery = resources.recovery if reschedulable else None
+            self._crew = resources.borrow_crew(self._context)
+            pool = LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)
+            self.has_workers = True
+            if options.memory_limit is None:
+                limit = default_memory_limit()
+            else:
+                limit, blind_batches = parse_bytes(options.memory_limit, "memory_limit"), 1
+            self._line = Line(
+                pool, self._tally, limit, blind_batches, self._timeout_s, monitor, self.stage
+            )
+        return self._line
+
+    def dismiss(self) -> None:
+        """Let the workers go, without waiting for them."""
+        if self._line is not None:
+            self._line.pool.dismiss()
+
+    def close(self, completed: bool = False) -> None:
+        if self.closed or os.getpid() != self._pid:
+            return
+        self.closed = True
+        if self._line is not None:
+            self._line.pool.end()
+            self._line.inboxes.clear()
+            monitor = self._line.monitor
+            if monitor is not None:
+                monitor.needs_workers = self._line.estimate.seconds > WORTH_A_WORKER_S
+        if self._crew is not None:
+            self._resources.return_crew(self._crew)
+            self._resources.arena.trim(everything=not completed)
+        for part in (self._fetcher, self.stage):
+            if part is not None:
+                part.close()

@@ -1,0 +1,56 @@
+"""The last step of a batch before the loop gets it."""
+
+from __future__ import annotations
+
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from feedline import torch_private
+
+
+class Stage(Protocol):
+    def start(self, batch: Any) -> Any:
+        """Begin in the background, as a large batch arrives. Returns a ticket for `finish`."""
+
+    def finish(self, ticket: Any) -> Any:
+        """What the loop gets, for a ticket or for a batch that was never started."""
+
+    def close(self) -> None: ...
+
+
+class Pinning:
+    """Copies into torch's pinned allocator, which knows when a non-blocking copy has ended."""
+
+    def __init__(self) -> None:
+        devices = torch.get_device_module()
+        self._thread = ThreadPoolExecutor(
+            1, "feedline-pin", devices.set_device, (devices.current_device(),)
+        )
+
+    def start(self, batch: Any) -> Any:
+        return self._thread.submit(torch_private.pin, batch)
+
+    def finish(self, ticket: Any) -> Any:
+        return ticket.result() if type(ticket) is Future else torch_private.pin(ticket)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def stage_for(loader: DataLoader[Any]) -> Stage | None:
+    if not loader.pin_memory:
+        return None
+    if loader.pin_memory_device:
+        warnings.warn("pin_memory_device is ignored: the current accelerator is used", stacklevel=2)
+    if not torch.accelerator.is_available() or torch.backends.mps.is_available():
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator is found that supports it, "
+            "so batches are not pinned",
+            stacklevel=2,
+        )
+        return None
+    return Pinning()

@@ -1,0 +1,279 @@
+"""Loads the batches of a map dataset."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from torch.utils.data import Subset
+
+from feedline.fetch.collate import RowPlacer
+from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
+from feedline.fetch.seeding import Seeder
+from feedline.fetch.stock_datasets import (
+    as_source,
+    batch_transform_of,
+    checked_indices,
+    needs_getitems,
+)
+from feedline.fetch.substitutes import candidates
+from feedline.fetch.work import Failure, Recipe, Run, Skipped, describe, name_sample
+from feedline.protocol import BatchContext, Indices
+
+# For faster samples, timing and placing each one would cost more than a few percent.
+_CAREFUL_SAMPLE_S = 30e-6
+
+
+class _Context(BatchContext):
+    def __init__(self, fetcher: MapFetcher, indices: Indices) -> None:
+        self._fetcher, self._indices = fetcher, indices
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self._fetcher.allocate(shape, dtype)
+
+    def rows(self, count: int) -> Iterator[int]:
+        return self._fetcher.each_row(self._indices.tolist())
+
+
+class MapFetcher(Fetcher):
+    """`load_run` seeds as the mode demands. Without seeding, `prepare` and `load` will do."""
+
+    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
+        super().__init__(recipe, in_worker)
+        self._look_at_dataset()
+        self._careful = True
+        #: The seeder, while samples are being seeded.
+        self._seeding: Seeder | None = None
+        self._position = 0
+
+    def _look_at_dataset(self) -> None:
+        recipe, dataset = self.recipe, self.recipe.dataset
+        self._source = as_source(dataset) if recipe.batched else None
+        self._getitems = (
+            recipe.batched and self._source is None and needs_getitems(dataset, recipe.seeded)
+        )
+        if recipe.batched and not self._getitems:
+            self.batch_transform = batch_transform_of(dataset)
+        self._reads_batches = self._source is not None and self.default_collation
+        self.divisible = self.default_collation and not (self._getitems or self.batch_transform)
+        self.pure = self.divisible and self._source is not None and self._source.pure
+
+    def _enter_epoch(self, run: Run) -> None:
+        recipe = self.recipe
+        if self.begin(run):
+            self._look_at_dataset()
+        if (recipe.seeded and not self.pure) or recipe.threads > 1:
+            needed = None if self.seeder is None else self.seeder.needed
+            self.seeder = Seeder(recipe.seed, run.epoch, recipe.dataset, recipe.collate_fn)
+            self.seeder.needed = needed
+
+    def prepare(self, run: Run) -> Sequence[Any]:
+        """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
+        if run.epoch != self.epoch or run.told != self._told:
+            self._enter_epoch(run)
+        self._run = run
+        keys = run.keys
+        if self._source is None:
+            return keys.tolist() if type(keys) is np.ndarray else list(keys)
+        length = len(self._source)
+        if type(keys) is np.ndarray:
+            indices = checked_indices(keys, length)
+            return keys.tolist() if indices is None else list(indices)
+        checked = [checked_indices(batch, length) for batch in keys]
+        return [
+            list(batch) if indices is None or indices.ndim != 1 else indices
+            for batch, indices in zip(keys, checked, strict=True)
+        ]
+
+    def load_run(self, run: Run, sink: Sink) -> None:
+        batches = self.prepare(run)
+        seeder = self.seeder
+        if seeder is None:
+            self._load_rest(batches, sink)
+            return
+        if seeder.needed is False:
+            with seeder.unseeded():
+                sink.check = seeder.untouched
+                self._load_rest(batches, sink)
+            if sink.settle():
+                return
+            seeder.needed = True
+            kept = run.positions[sink.sent :][:1]
+            self.cost.skipped = [s for s in self.cost.skipped if all(s.position < p for p in kept)]
+        self._seeding = seeder
+        try:
+            self._load_rest(batches, sink)
+        finally:
+            self._seeding = None
+            seeder.end_run()
+
+    def _load_rest(self, batches: Sequence[Any], sink: Sink) -> None:
+        positions = self._run.positions
+        for number in range(sink.sent, len(batches)):
+            self.held[BATCH] = number
+            if not sink.add(self.load(batches[number], positions[number])):
+                break
+
+    def load(self, keys: Any, position: int) -> Any:
+        self._position = position
+        self.held[ROW] = NO_ROW
+        cost = self.cost
+        cost.batches += 1
+        start = perf_counter()
+        try:
+            if self._reads_batches and type(keys) is np.ndarray:
+                raw = self._read_batch(keys)
+                if raw is not None:
+                    cost.samples += len(keys)
+                    cost.fetch_s += perf_counter() - start
+                    if self.batch_transform:
+                        return self._transform(raw, keys)
+                    return self.finish(raw)
+            if self.recipe.batched:
+                samples = self._read_samples(keys)
+                count = len(keys) if hasattr(keys, "__len__") else 1
+            else:
+                samples, count = self._read_each([keys])[0], 1
+        except Exception as error:
+            sample = name_sample(keys, self.held[ROW], self.recipe.batched)
+            return Failure(error, f"loading {sample}", fetching=True)
+        fetched = perf_counter()
+        cost.samples += count
+        cost.fetch_s += fetched - start
+        self._careful = fetched - start > _CAREFUL_SAMPLE_S * count
+        self.held[ROW] = NO_ROW
+        if self._seeding is not None:
+            self._seed_batch(keys, "collate")
+        outcome = self.collate(samples, keys)
+        cost.collate_s += perf_counter() - fetched
+        return outcome
+
+    def _seed_batch(self, keys: Any, step: str) -> None:
+        if self._seeding is not None and not self.divisible:
+            indexable = self.recipe.batched and isinstance(keys, (list, tuple, np.ndarray))
+            self._seeding.seed_batch(self._position, (step, *(keys[:1] if indexable else [keys])))
+
+    def _transform(self, raw: Any, keys: Any) -> Any:
+        start = perf_counter()
+        self._seed_batch(keys, "collate")
+        try:
+            return self.finish(raw)
+        except Exception as error:
+            return self.collation_failure(error, keys)
+        finally:
+            self.cost.collate_s += perf_counter() - start
+
+    def each_row(self, keys: list[Any]) -> Iterator[int]:
+        """Make each sample the current one in turn: seeded, timed, and named if it fails."""
+        held, cost, seeder = self.held, self.cost, self._seeding
+        for row, key in enumerate(keys):
+            if held[STOP]:
+                raise Stopped
+            held[ROW] = row
+            if seeder is not None:
+                seeder.seed_sample(self._position + row * self._run.stride, key)
+                if seeder.probing:
+                    seeder.mark()
+            start = perf_counter()
+            yield row
+            seconds = perf_counter() - start
+            cost.note_sample(seconds, key)
+            if seeder is not None and seeder.probing:
+                seeder.probed(seconds)
+        held[ROW] = NO_ROW
+
+    def _read_batch(self, indices: Indices) -> Any:
+        assert self._source is not None
+        try:
+            return self._source.read_batch(indices, _Context(self, indices))
+        except Exception:
+            if self.recipe.skip_errors:
+                return None  # Reading one by one finds the sample to replace.
+            raise
+
+    def _read_samples(self, keys: Any) -> Any:
+        recipe = self.recipe
+        if self._getitems:
+            return self._call_getitems(keys)
+        if self._source is not None and type(keys) is np.ndarray:
+            samples = None if recipe.skip_errors else self._source.read_samples(keys)
+            return self._read_each(keys.tolist(), samples)
+        if self._careful or self._seeding or recipe.skip_errors or type(keys) is not list:
+            return self._read_each(list(keys))
+        dataset, held = recipe.dataset, self.held
+        while type(dataset) is Subset:
+            dataset, inner = dataset.dataset, dataset.indices
+            keys = [inner[key] for key in keys]
+        if self.in_worker:
+            return [dataset[key] for held[ROW], key in enumerate(keys)]
+        remaining = iter(keys)
+        try:
+            return [dataset[key] for key in remaining]
+        except Exception:
+            held[ROW] = len(keys) - operator.length_hint(remaining) - 1
+            raise
+
+    def _read_each(self, keys: list[Any], samples: Iterator[Any] | None = None) -> list[Any]:
+        read = self.recipe.dataset.__getitem__
+        placer = None
+        result = []
+        for row in self.each_row(keys):
+            if samples is not None:
+                sample = next(samples)
+            else:
+                sample = self._read(read, keys, row, self._position)
+            if self.default_collation:
+                placer = placer or RowPlacer(sample, len(keys), self.allocate)
+                sample = placer.place(sample, row)
+            result.append(sample)
+        return result
+
+    def _call_getitems(self, keys: Any) -> Any:
+        getitems = self.recipe.dataset.__getitems__
+        if self._seeding is not None:
+            self._seeding.needed = True  # Once for a batch is cheap.
+        self._seed_batch(keys, "fetch")
+        try:
+            return getitems(keys)
+        except Exception:
+            if not self.recipe.skip_errors:
+                raise
+
+        def try_alone(key: Any) -> Any:
+            getitems([key])
+            return key
+
+        keys = list(keys)
+        good = [self._read(try_alone, keys, row, self._position) for row in self.each_row(keys)]
+        self._seed_batch(keys, "fetch")
+        return getitems(good)
+
+    def _read(self, read: Callable[[Any], Any], keys: list[Any], row: int, first: int) -> Any:
+        """One sample or, if it fails and errors are skipped, its substitute."""
+        try:
+            return read(keys[row])
+        except Exception as error:
+            if not self.recipe.skip_errors:
+                raise
+            position = first + row * self._run.stride
+            for key in candidates(self.recipe.dataset, self._run, keys, row, position):
+                self._seed_sample(position, key)
+                try:
+                    sample = read(key)
+                except Exception:
+                    continue
+                cause = f"{type(error).__name__}: {error}"
+                self.cost.skipped.append(Skipped(keys[row], key, cause, position))
+                return sample
+            raise RuntimeError(
+                f'on_error="skip" found no substitute for index {describe(keys[row])}: '
+                f"every sample that it tried failed too. The first error was {error!r}"
+            ) from error
+
+    def _seed_sample(self, position: int, key: Any) -> None:
+        if self._seeding is not None:
+            self._seeding.seed_sample(position, key)

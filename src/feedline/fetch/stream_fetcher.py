@@ -1,0 +1,147 @@
+"""Loads the batches of one replica of an iterable dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import zlib
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from feedline.fetch.fetcher import Fetcher, Sink
+from feedline.fetch.seeding import Seeder
+from feedline.fetch.work import Failure, Recipe, Run
+from feedline.stateful import load_state, save_state
+
+#: So many samples of each replica are compared, to tell whether the stream ignores the workers.
+FINGERPRINTED_SAMPLES = 256
+_FINGERPRINT_BUDGET_S = 0.01
+
+
+class End:
+    """The outcome of asking an exhausted stream. The class itself is the value."""
+
+
+class Start(NamedTuple):
+    """The key of an epoch's first request: where this replica takes up."""
+
+    batches: int = 0
+    state: Any = None
+
+
+class Note(NamedTuple):
+    """Goes with each outcome."""
+
+    state: Any
+    fingerprints: list[int]
+
+
+def _fingerprint(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().flatten().double().numpy()  # A tensor's pickle holds an address.
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
+        value = [_fingerprint(item) for item in value]
+    return zlib.crc32(pickle.dumps(value))
+
+
+class StreamFetcher(Fetcher):
+    def __init__(self, recipe: Recipe, in_worker: bool, replica: int = 0) -> None:
+        super().__init__(recipe, in_worker)
+        self._replica = replica
+        self._samples: Iterator[Any] | None = None
+        self._batches = self._replay = 0
+        self._fingerprinted = 0 if in_worker else FINGERPRINTED_SAMPLES
+        self._fingerprint_s = 0.0
+        self.notes: list[Note] = []
+
+    def enter(self, run: Run) -> None:
+        self._samples, self._batches = None, -1
+        self.begin(run)
+        if self.recipe.seeded:
+            # Not the stream's own generators: replicas may rely on shuffling alike with them.
+            self.seeder = Seeder(self.recipe.seed, run.epoch)
+
+    def open(self, start: Start) -> None:
+        """Call `iter` on the dataset, after `enter`. Errors propagate."""
+        self._seed()
+        self._batches = 0 if start.state is None else start.batches
+        self._samples = load_state(self.recipe.dataset, start.state)
+        self._replay = start.batches - self._batches
+
+    def _seed(self) -> None:
+        if self.seeder is not None:
+            self.seeder.seed_batch(self._batches, self._replica)
+
+    def load_run(self, run: Run, sink: Sink) -> None:
+        for key in run.keys:
+            try:
+                if key is not None:
+                    self.enter(run)
+                    self.open(key)
+            except Exception as error:
+                self.notes.append(Note(None, []))
+                sink.add(Failure(error, "starting the stream"))
+            else:
+                sink.add(self.load())
+
+    def load(self) -> Any:
+        """The next outcome, or `End`. Its note is appended to `notes`."""
+        while self._samples is not None and self._replay:
+            self._replay -= 1
+            with contextlib.suppress(Exception):  # It was reported when it first happened.
+                self._read()
+        start = perf_counter()
+        try:
+            iterator = self._samples
+            samples = self._read()
+            state = save_state(self.recipe.dataset, iterator) if samples else None
+        except Exception as error:
+            self.notes.append(Note(None, []))
+            return Failure(error, f"reading batch {self._batches - 1} of the stream")
+        self.notes.append(Note(state, self._fingerprints(samples)))
+        if not samples:
+            return End
+        fetched = perf_counter()
+        outcome = self.collate(samples if self.recipe.batched else samples[0], ())
+        cost = self.cost
+        cost.batches += 1
+        cost.samples += len(samples)
+        cost.fetch_s += fetched - start
+        cost.collate_s += perf_counter() - fetched
+        return outcome
+
+    def _read(self) -> list[Any]:
+        if self._samples is None:
+            return []
+        self._seed()
+        self._batches += 1
+        size = self.recipe.batch_size or 1
+        samples = list(itertools.islice(self._samples, size))
+        if len(samples) < size:
+            self._samples = None
+            if self.recipe.drop_last:
+                return []
+        return samples
+
+    def _fingerprints(self, samples: list[Any]) -> list[int]:
+        if self._fingerprinted >= FINGERPRINTED_SAMPLES:
+            return []
+        start = perf_counter()
+        try:
+            found = list(map(_fingerprint, samples[: FINGERPRINTED_SAMPLES - self._fingerprinted]))
+        except Exception:  # Samples need not be picklable.
+            found = []
+        self._fingerprint_s += perf_counter() - start
+        self._fingerprinted += len(found)
+        if not found or (self._fingerprint_s > _FINGERPRINT_BUDGET_S and self._fingerprinted >= 8):
+            self._fingerprinted = FINGERPRINTED_SAMPLES
+        return found
+
+    def collation_failure(self, error: Exception, keys: Any) -> Failure:
+        return Failure(error, f"collating batch {self._batches - 1} of the stream")

@@ -1,0 +1,19 @@
+"""Which samples may stand in for a bad one, under `on_error="skip"`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.fetch.work import Run
+from feedline.random_state import mix
+
+_TRIES = 64
+
+
+def candidates(dataset: Any, run: Run, keys: list[Any], row: int, position: int) -> Iterator[Any]:
+    """Keys to try in turn. They depend on the plan alone, never on the worker or the time."""
+    if run.spares is None:
+        return (mix(run.epoch, position, attempt) % len(dataset) for attempt in range(_TRIES))
+    # Other indices may be held out for validation, so use only what the sampler has given.
+    return iter([*keys[row + 1 :], *keys[:row], *run.spares])

@@ -1,0 +1,203 @@
+"""The loader: its arguments. The engine does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any, Generic, Literal, TypeVar
+
+import torch.utils.data
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+from feedline import torch_private
+from feedline.engine.engine import Engine, needs_torch_iterator
+from feedline.engine.epochs import Epochs
+from feedline.options import AutoWorkers, Options
+from feedline.plan import samplers
+from feedline.plan.planner import sharded_length
+from feedline.plan.schedule import Schedule
+from feedline.stats import Stats
+from feedline.tuning.monitor import first_guess
+
+T_co = TypeVar("T_co", covariant=True)
+Self = TypeVar("Self", bound="DataLoader[Any]")
+V = TypeVar("V")
+
+_OPTION_NAMES = {field.name for field in fields(Options)} - {"auto"}
+
+
+class _Overridable(Generic[V]):
+    """A read-only property that gives way to a subclass's attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], V]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> V:
+        return self if instance is None else self._getter(instance)  # type: ignore[return-value]
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """torch's `DataLoader`, with all of its arguments and the same batches, and these besides.
+
+    Args:
+        num_workers: An int as in torch, or "auto" to tune it while loading, in seeded mode.
+        seed: Selects seeded mode, where batches are the same for every number of workers.
+        threads: Samples that each worker loads at once. Above 1, says that this is safe.
+        memory_limit: Bytes, or a size like "2GB", for batches in flight.
+        device: Where batches arrive.
+        on_error: "skip" replaces a sample that raises by another.
+        shard: True gives each rank its share of one order; "exact" neither pads nor drops.
+        cluster: "ray" runs the workers on the Ray cluster that this process has joined.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[Any] | Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        threads: int = 1,
+        memory_limit: int | str | None = None,
+        device: Any = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        shard: bool | Literal["exact"] = False,
+        cluster: Literal["ray"] | None = None,
+    ) -> None:
+        given: dict[str, Any] = {
+            "seed": seed,
+            "threads": threads,
+            "memory_limit": memory_limit,
+            "device": device,
+            "on_error": on_error,
+            "shard": shard,
+            "cluster": cluster,
+        }
+        self._options = Options(**given)
+        # Lightning rebuilds a loader from plain attributes. A subclass may have its own already.
+        vars(self).update(given | vars(self))
+        self.dataset = dataset
+        self.num_workers = num_workers  # type: ignore[assignment]
+        options = self._options
+        inherited = [
+            link.schedule
+            for link in samplers.chain(sampler if batch_sampler is None else batch_sampler)
+            if isinstance(link, samplers.Scheduled)
+        ]
+        schedule = inherited[0] if inherited and options.seeded else Schedule()
+        if options.seeded and sampler is batch_sampler is None and not _is_stream(dataset):
+            sampler, shuffle = (
+                samplers.for_schedule(dataset, bool(shuffle), generator, schedule),
+                None,
+            )
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            self.num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if options.seeded:
+            self.prefetch_factor = prefetch_factor  # None, not torch's 2, leaves it to us.
+            schedule.seed = schedule.seed if options.seed is None else options.seed
+        self._engine = Engine(schedule)
+        self._engine.check(self, options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "num_workers":
+            if isinstance(value, str):
+                if value != "auto":
+                    raise ValueError(f'num_workers must be an int or "auto", not {value!r}')
+                # More workers could repeat a stream's samples.
+                value = AutoWorkers(1 if _is_stream(self.dataset) else first_guess())
+            if "_options" in vars(self):
+                self._options = replace(self._options, auto=isinstance(value, AutoWorkers))
+        # A subclass written for torch's loader means something of its own by these names.
+        elif type(self) is DataLoader:
+            if name == "epoch":
+                return self.set_epoch(value)
+            if name in _OPTION_NAMES:
+                self._options = replace(self._options, **{name: value})
+        return super().__setattr__(name, value)
+
+    def _get_iterator(self) -> torch_private.BaseIterator:
+        # Here and not in `__iter__`, since PyG's loaders wrap this method.
+        if self.num_workers and not needs_torch_iterator(self):
+            self.check_worker_number_rationality()
+        return self._engine.iterate(self, self._options)
+
+    def __len__(self) -> int:
+        shard = self._options.shard
+        return sharded_length(self, shard) if shard else super().__len__()
+
+    @_Overridable
+    def epoch(self) -> int:
+        """The epoch that the next `iter()` runs."""
+        self._engine.find_place(self, self._options)
+        return self._engine.schedule.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._engine.schedule.set_epoch(epoch)
+
+    def epochs(self, stop: int) -> Epochs:
+        """Yield `(epoch, batches)` from `self.epoch` up to `stop`.
+
+        Loading starts with this call and runs on across the ends of epochs, so workers see the
+        dataset as it is now, apart from `set_epoch`.
+        """
+        return self._engine.epochs(self, self._options, stop)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last delivered batch, as plain values."""
+        return self._engine.state_dict(self, self._options)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter()` or `epochs()` go on from a saved place."""
+        self._engine.load_state_dict(self, self._options, state)
+
+    @_Overridable
+    def stats(self) -> Stats:
+        return self._engine.resources.stats
+
+    def close(self) -> None:
+        """Stop all workers and free all memory. The loader can still be used afterwards."""
+        self._engine.close(self)
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None}
+
+
+def _is_stream(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset)

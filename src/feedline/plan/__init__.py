@@ -1,0 +1,1 @@
+"""From a sampler to each epoch's batches of indices, and the place reached in them."""

@@ -1,0 +1,120 @@
+"""The generators that a sampler runs under."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.random_state import Generators, Stream, global_streams, mix, streams_of
+
+_ITER, _FIRST_PULL = 0, 1
+
+
+class Draws:
+    """Matching mode: the sampler uses the real generators, and we note their states.
+
+    A sampler draws when `iter` is called on it or, if lazy, from its first item on. With the
+    states at both moments, a resumed epoch repeats the order.
+    """
+
+    def __init__(self, shared: list[Stream], own: list[Stream]) -> None:
+        self._shared, self._all = Generators(shared), Generators(shared + own)
+        self._noted: list[Any] = [None, None]
+        self._text: str | None = None
+        #: Whether pulls after the first need `pulling` too.
+        self.private = False
+
+    def starting(self) -> contextlib.AbstractContextManager[None]:
+        return self._at(_ITER)
+
+    def pulling(self) -> contextlib.AbstractContextManager[None]:
+        return self._at(_FIRST_PULL)
+
+    @contextlib.contextmanager
+    def _at(self, moment: int) -> Iterator[None]:
+        if moment == _ITER or self._noted[moment] is None:
+            self._noted[moment], self._text = self._all.save(), None
+        yield
+
+    def saved(self) -> str:
+        if self._text is None:
+            self._text = json.dumps(self._noted, default=_encode_array)
+        return self._text
+
+
+class _PrivateDraws(Draws):
+    """The sampler continues its own states, and the trainer's are put back after each call."""
+
+    _states: list[Any]
+
+    @contextlib.contextmanager
+    def _swapped(self, generators: Generators) -> Iterator[None]:
+        with generators.preserved():
+            generators.restore(self._states)
+            try:
+                yield
+            finally:
+                self._states = generators.save()
+
+
+class ReplayedDraws(_PrivateDraws):
+    """Matching mode, resumed. The sampler's own generators are set, and stay so."""
+
+    def __init__(self, shared: list[Stream], own: list[Stream], saved: str) -> None:
+        super().__init__(shared, own)
+        self._own, self._text, self.private = Generators(own), saved, True
+        self._noted = _tuples(json.loads(saved, object_hook=_decode_array), depth=0)
+        self._states = self._shared.save()
+        if any(noted is not None and len(noted) != len(self._all.streams) for noted in self._noted):
+            raise ValueError(
+                f"the state is for a sampler with {len(self._noted[0]) - len(shared)} generators "
+                f"of its own, but this one has {len(own)}"
+            )
+
+    def _at(self, moment: int) -> Any:
+        noted = self._noted[moment]
+        if noted is not None:
+            count = len(self._shared.streams)
+            self._states = list(noted[:count])
+            self._own.restore(noted[count:])
+            if moment == _FIRST_PULL:
+                self._noted[moment] = None
+        return self._swapped(self._shared)
+
+
+class SeededDraws(_PrivateDraws):
+    def __init__(self, seed: int, epoch: int, own: list[Any], per_rank: bool) -> None:
+        super().__init__(global_streams(), streams_of(own))
+        self.private = True
+        # Ranks that seeded a sampler's generator differently expect different orders.
+        salts = [g.initial_seed() for g in own if per_rank and isinstance(g, torch.Generator)]
+        with self._all.preserved():
+            self._all.seed(mix(seed, epoch, *salts))
+            self._states = self._all.save()
+
+    def _at(self, moment: int) -> Any:
+        return self._swapped(self._all)
+
+
+def _encode_array(array: Any) -> Any:
+    return {"dtype": array.dtype.str, "bytes": base64.b64encode(array.tobytes()).decode()}
+
+
+def _decode_array(fields: dict[str, Any]) -> Any:
+    if fields.keys() != {"dtype", "bytes"}:
+        return fields
+    return np.frombuffer(bytearray(base64.b64decode(fields["bytes"])), fields["dtype"])
+
+
+def _tuples(value: Any, depth: int) -> Any:
+    """`random.setstate` insists on the tuples that JSON has made lists."""
+    if not isinstance(value, list):
+        return value
+    items = [_tuples(item, depth + 1) for item in value]
+    return tuple(items) if depth >= 2 else items

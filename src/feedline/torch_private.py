@@ -1,0 +1,88 @@
+"""Every use of torch's private names. Tests hold each against the installed version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+BaseIterator = _BaseDataLoaderIter
+collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+collate_with_map: Callable[..., Any] = _collate.collate
+profiler_running: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+# Not a copy of the live map, which an earlier import may have changed.
+STOCK_COLLATE_FNS = (
+    _collate.collate_tensor_fn,
+    _collate.collate_numpy_array_fn,
+    _collate.collate_numpy_scalar_fn,
+    _collate.collate_float_fn,
+    _collate.collate_int_fn,
+    _collate.collate_str_fn,
+    _collate.collate_str_fn,
+)
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """The batch sampler, or the sampler if the loader does not batch."""
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def reported_stream_length(loader: DataLoader[Any]) -> int | None:
+    """What an iterable dataset said when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def stock_iterator(loader: DataLoader[Any]) -> BaseIterator:
+    return _stock_get_iterator(loader)
+
+
+_stock_get_iterator = DataLoader._get_iterator
+
+
+def forget_persistent_iterator(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
+    seed: list[int] = _worker._generate_state(base_seed, worker_id)
+    return seed
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
+    )
+
+
+def clear_worker_info() -> None:
+    _worker._worker_info = None
+
+
+def pin(batch: Any) -> Any:
+    return _pin_memory.pin_memory(batch)
+
+
+def raise_as_torch_does(kind: type[BaseException], trace: str, where: str) -> None:
+    """Raise a new `kind` whose text holds a worker's traceback, or else a `RuntimeError`."""
+    wrapper = ExceptionWrapper.__new__(ExceptionWrapper)
+    wrapper.exc_type, wrapper.exc_msg, wrapper.where = kind, trace, where
+    wrapper.reraise()
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """Like `storage.untyped()`, without the deprecation warning."""
+    result: torch.UntypedStorage = storage._untyped_storage
+    return result
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -1,0 +1,1 @@
+"""How datasets reach the workers, and batches the training loop."""

@@ -1,0 +1,229 @@
+"""The shared memory that batches travel through: segments that are used again and again.
+
+The trainer lends a segment to each task. When the reply arrives, small arrays are copied out and
+large ones become views, which lease the segment until the last of them has died. A segment whose
+lease must outlast our care (the process forks, or the user keeps many batches) is given away: it
+becomes ordinary copy-on-write memory that nothing writes again.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from feedline.fetch.collate import LARGE_BYTES
+from feedline.sizes import format_bytes
+from feedline.system import host, most_open_files
+from feedline.system.segment import Address, Segment
+
+_ALIGNMENT = 64
+_MOST_GIFTS = 16_000  # Each is a mapping, of which Linux allows 65,530 by default.
+_WORTH_KEEPING_BYTES = 1 << 20
+_CHECKED_BYTES = 64 << 20
+_NOTHING = np.empty(0, np.uint8)
+
+
+class _Lease:
+    """The base of every view of a segment, so that its death says that they are all gone."""
+
+    def __init__(self, mapping: NDArray[np.uint8]) -> None:
+        self.mapping = mapping
+        self.__array_interface__ = mapping.__array_interface__
+
+
+class Region:
+    """A segment, mapped as far as it has been used."""
+
+    def __init__(self, address: Address | None = None) -> None:
+        self.segment = Segment(address)
+        self.mapping = _NOTHING
+        self._leases: list[weakref.ref[_Lease]] = []
+
+    def map(self, size: int) -> NDArray[np.uint8]:
+        if self.mapping.size < size:
+            self.mapping = self.segment.map(max(size, self.segment.size))
+        return self.mapping
+
+    def lease(self) -> NDArray[np.uint8]:
+        lease = _Lease(self.mapping)
+        self._leases.append(weakref.ref(lease))
+        return np.asarray(lease)
+
+    @property
+    def leased(self) -> bool:
+        self._leases = [lease for lease in self._leases if lease() is not None]
+        return bool(self._leases)
+
+    def close(self) -> None:
+        """Let go. What is still leased stays valid, and from now on private."""
+        for reference in self._leases:
+            if (lease := reference()) is not None and self.segment.close.alive:
+                host.privatise(lease.mapping, self.segment.fd)
+                _gifts.add(lease)
+        self._leases, self.mapping = [], _NOTHING
+        self.segment.close()
+
+
+class Arena:
+    """The trainer's side."""
+
+    def __init__(self) -> None:
+        self._free: list[Region] = []
+        self._lent: set[Region] = set()
+        self._leased: list[Region] = []
+        #: Segments that workers should unmap. Whoever tells them clears the list.
+        self.dropped: list[Address] = []
+        self._most_leases = min(256, most_open_files() // 8)  # Each holds a descriptor.
+        _arenas.add(self)
+
+    @property
+    def lent(self) -> int:
+        return len(self._lent)
+
+    def lend(self) -> Region:
+        with _lock:
+            self._reclaim()
+            region = self._free.pop() if self._free else Region()
+            self._lent.add(region)
+            return region
+
+    def may_lease(self) -> bool:
+        """False when the user keeps so many batches that the next ones must be copied."""
+        return len(_gifts) < (_MOST_GIFTS if host.CAN_PRIVATISE else self._most_leases)
+
+    def take_back(self, region: Region, used: int, reusable: bool = True) -> None:
+        """End a loan. `reusable` is false if a worker may still read or write the segment."""
+        with _lock:
+            self._lent.discard(region)
+            oversized = region.mapping.size > max(_CHECKED_BYTES, 4 * used)
+            if oversized or not reusable:
+                self._drop(region)
+            else:
+                (self._leased if region.leased else self._free).append(region)
+            if len(self._leased) > self._most_leases:
+                self._reclaim()
+            if len(self._leased) > self._most_leases:
+                self._drop(self._leased.pop(0))
+
+    def _reclaim(self) -> None:
+        still = [region for region in self._leased if region.leased]
+        self._free += [region for region in self._leased if region not in still]
+        self._leased = still
+
+    def _drop(self, region: Region) -> None:
+        self.dropped.append(region.segment.address)
+        region.close()
+
+    def give_away_leases(self) -> None:
+        self._reclaim()
+        while self._leased:
+            self._drop(self._leased.pop())
+
+    def trim(self, everything: bool) -> None:
+        """Drop idle segments; large ones only with `everything`, as new pages are slow to get."""
+        with _lock:
+            if everything:
+                self.give_away_leases()
+            for region in self._free[:]:
+                if everything or region.mapping.size < _WORTH_KEEPING_BYTES:
+                    self._free.remove(region)
+                    self._drop(region)
+
+    def _disown(self) -> None:
+        for region in (*self._free, *self._lent):
+            region.close()
+        self._free, self._lent, self.dropped = [], set(), []
+
+
+_arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
+_gifts: weakref.WeakSet[_Lease] = weakref.WeakSet()
+#: Held across a fork, so that the child never sees a batch in memory that we go on to reuse.
+_lock = threading.RLock()
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    for arena in list(_arenas):
+        arena.give_away_leases()
+
+
+def _in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for arena in list(_arenas):
+        arena._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _lock.release(), after_in_child=_in_child
+    )
+
+
+class Writer:
+    """A worker's side: hands out one segment's memory, from the start, for one task."""
+
+    def __init__(self, region: Region, exact: bool) -> None:
+        self._region = region
+        # Several workers may grow the segment at once; the byte that this writes is padding.
+        self._exact = exact
+        self._views: list[tuple[int, NDArray[np.uint8]]] = []
+        self._mapped = 0
+        self._lock = threading.Lock()
+        self.used = 0
+
+    def reserve(self, size: int) -> tuple[int, NDArray[np.uint8]]:
+        with self._lock:
+            offset = self.used
+            end = offset + size + _ALIGNMENT - size % _ALIGNMENT
+            if end > self._mapped:
+                self._extend(end)
+            self.used = end
+            return offset, self._views[-1][1][offset : offset + size]
+
+    def _extend(self, end: int) -> None:
+        region = self._region
+        if end > region.mapping.size:
+            more = end - region.segment.size
+            if more >= _CHECKED_BYTES and more > (free := host.free_memory()):
+                raise MemoryError(
+                    f"a batch needs {format_bytes(end)}, but only {format_bytes(free)} of memory "
+                    "is free. Use a smaller batch_size."
+                )
+            if more > 0:
+                region.segment.grow(end if self._exact else end + end // 2)
+            region.map(end)
+        view = region.lease()
+        self._views.append((view.ctypes.data, view))
+        self._mapped = view.size
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < LARGE_BYTES:
+            return np.empty(shape, dtype)
+        memory = self.reserve(size)[1]
+        host.prefault(memory)
+        return np.ndarray(shape, dtype, memory)
+
+    def place(self, data: NDArray[np.uint8]) -> int:
+        """The offset of these bytes in the segment, after copying them there if need be."""
+        address = data.ctypes.data
+        for start, view in self._views:
+            if start <= address < start + view.size:
+                return address - start
+        offset, memory = self.reserve(data.size)
+        if data.size >= LARGE_BYTES:
+            host.prefault(memory)
+        memory[:] = data
+        return offset
+
+    def finish(self) -> bool:
+        """Whether the segment can be used again: not if user code has kept a piece of it."""
+        self._views.clear()
+        return not self._region.leased

@@ -1,0 +1,199 @@
+"""Sends a dataset to workers that did not inherit it: pickled once, its arrays held once."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import io
+import pickle
+import socket
+import sys
+import types
+from collections.abc import Iterator
+from multiprocessing import process
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from feedline.system import host
+from feedline.system.segment import Address, Segment
+from feedline.transport import pickling
+from feedline.transport.reopening import reduce_open_file
+
+_SHARED_BUFFER_BYTES = 256
+_ALIGNMENT = 64
+
+
+@functools.cache
+def _names_defined_on_import(script: str) -> frozenset[str]:
+    """What a spawned worker gets by importing the main script, whose guard it skips."""
+    return frozenset(
+        node.name
+        for statement in ast.parse(Path(script).read_bytes()).body
+        if not (isinstance(statement, ast.If) and "__name__" in ast.dump(statement.test))
+        for node in ast.walk(statement)
+        if isinstance(node, (ast.ClassDef, ast.FunctionDef))
+    )
+
+
+def _worker_can_import(definition: Any) -> bool:
+    if not pickling.is_importable(definition):
+        return False
+    if definition.__module__ not in ("__main__", "__mp_main__"):
+        return True
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    # `multiprocessing` imports neither a package's __main__.py nor a notebook.
+    if script.suffix != ".py" or script.stem == "__main__" or not script.is_file():
+        return False
+    return definition.__qualname__.partition(".")[0] in _names_defined_on_import(str(script))
+
+
+def _must_be_inherited(value: Any) -> bool:
+    """Whether `multiprocessing` can hand the object over only as it starts a process."""
+    if isinstance(value, torch.Tensor):
+        return not value.is_cpu and not value.is_meta
+    if isinstance(value, torch.UntypedStorage):
+        return value.is_shared()
+    module = type(value).__module__
+    return (
+        module.startswith(("multiprocessing.", "torch.multiprocessing."))
+        or isinstance(value, socket.socket)
+        or (hasattr(type(value), "_b_base_") and hasattr(value, "_wrapper"))  # A RawValue.
+    ) and not isinstance(value, process.BaseProcess)
+
+
+def _inherited(number: int) -> Any:
+    return _handles[number]
+
+
+_handles: list[Any] = []  # A worker's, while it unpickles.
+
+
+class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends code by value only where a worker cannot import it."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[memoryview]) -> None:
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if data.nbytes >= _SHARED_BUFFER_BYTES:
+                buffers.append(data)
+            return data.nbytes < _SHARED_BUFFER_BYTES
+
+        super().__init__(file, 5, set_aside)
+        self.handles: list[Any] = []
+        self.classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, types.FunctionType)):
+            if _worker_can_import(value):
+                return NotImplemented
+            if isinstance(value, type) and value.__module__ != "builtins":
+                self.classes.append(value)
+            return super().reducer_override(value)
+        if _must_be_inherited(value):
+            self.handles.append(value)
+            return _inherited, (len(self.handles) - 1,)
+        if isinstance(value, (torch.TypedStorage, torch.UntypedStorage)):
+            return pickling.reduce_storage(value)
+        reduction = reduce_open_file(value)
+        if reduction is NotImplemented and type(value) is np.ndarray and not value.flags.forc:
+            return value.copy("K").__reduce_ex__(5)  # Or each worker would get its own copy.
+        return reduction
+
+
+class Parcel(NamedTuple):
+    """Where a worker finds a shipment."""
+
+    address: Address
+    #: The end of the pickle, then that of each buffer. Each starts at the next aligned offset.
+    ends: Any
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+class Shipment:
+    """An object as it is now, in a segment from which any number of workers can load it."""
+
+    def __init__(self, value: Any, segment: Segment) -> None:
+        file = io.BytesIO()
+        buffers: list[memoryview] = []
+        pickler = DatasetPickler(file, buffers)
+        try:
+            pickler.dump(value)
+            pickler.dump([(kind, id(kind)) for kind in pickler.classes])
+        except Exception as error:
+            raise pickle.PicklingError(_explain(value, error)) from error
+        #: What each worker must have been given when its process started.
+        self.handles = pickler.handles
+        buffers.insert(0, file.getbuffer())
+        ends, end = [], 0
+        for buffer in buffers:
+            ends.append(end := _aligned(end) + buffer.nbytes)
+        segment.grow(end)
+        mapping = segment.map(end)
+        host.prefault(mapping)
+        memory = mapping.data
+        for buffer, end in zip(buffers, ends, strict=True):
+            memory[end - buffer.nbytes : end] = buffer
+        self.parcel = Parcel(segment.address, np.array(ends))
+
+
+def receive(parcel: Parcel, handles: list[Any]) -> Any:
+    ends = parcel.ends.tolist()
+    segment = Segment(parcel.address)
+    memory = segment.map(ends[-1], private=True).data
+    segment.close()
+    pickled, *buffers = (
+        memory[_aligned(start) : end] for start, end in zip([0, *ends], ends, strict=False)
+    )
+    _handles[:] = handles
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    value = unpickler.load()
+    pickling.trainer_ids.update(unpickler.load())
+    return value
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{number}]", item) for number, item in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(value, types.MethodType):
+        yield ".__self__", value.__self__
+    elif isinstance(value, types.FunctionType):
+        code, cells = value.__code__, value.__closure__ or ()
+        used = {n: cell.cell_contents for n, cell in zip(code.co_freevars, cells, strict=True)}
+        used |= {n: value.__globals__[n] for n in code.co_names if n in value.__globals__}
+        yield from ((f" -> {name}", item) for name, item in used.items())
+    else:
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+        if not isinstance(value, type):
+            yield ".__class__", type(value)
+
+
+def _explain(value: Any, error: Exception) -> str:
+    """Follow the members that cannot be pickled, down to the one at fault."""
+
+    def fails(member: Any) -> bool:
+        try:
+            DatasetPickler(io.BytesIO(), []).dump(member)
+        except Exception:
+            return True
+        return False
+
+    path, seen = "", {id(value)}
+    while step := next((m for m in _members(value) if id(m[1]) not in seen and fails(m[1])), None):
+        path, value = path + step[0], step[1]
+        seen.add(id(value))
+    return (
+        f"cannot send {path.lstrip('.')} (a {type(value).__module__}.{type(value).__qualname__}) "
+        f"to the workers: {error}. Create it on first use in __getitem__ or in worker_init_fn, "
+        'leave it out in __getstate__, or pass multiprocessing_context="fork" or num_workers=0.'
+    )

@@ -1,0 +1,1 @@
+"""How many workers to run and how much to ask of them: pure functions of measurements."""

@@ -1,0 +1,83 @@
+"""Cuts the running loop into intervals for the tuner, and knows this machine's limits."""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+
+from feedline.fetch.work import Cost
+from feedline.plan.ranks import local_ranks
+from feedline.system import host, most_open_files
+from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
+
+_FIRST_INTERVAL_S = 0.03
+_LONGEST_INTERVAL_S = 1.0
+_FIRST_WORKERS = 4
+_MOST_WORKERS = 64
+_DESCRIPTORS_PER_WORKER = 8
+_SMALLEST_WORKER_BYTES = 16 << 20
+
+
+def cores_per_rank() -> int:
+    return max(1, math.ceil(host.usable_cores() / local_ranks()))
+
+
+def first_guess() -> int:
+    return min(cores_per_rank(), _FIRST_WORKERS)
+
+
+def default_memory_limit() -> int:
+    return host.free_memory() // (4 * local_ranks())
+
+
+class Monitor:
+    """One for each loader, so that what was learned lasts across epochs."""
+
+    def __init__(self) -> None:
+        self.tuning = Tuning(first_guess())
+        #: For a source that can be read in the training process: whether that was too slow.
+        self.needs_workers = False
+        self._cores = cores_per_rank()
+        self._interval_s = _FIRST_INTERVAL_S
+        self._worker_bytes = _SMALLEST_WORKER_BYTES
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = perf_counter()
+        self._cost = Cost()
+        self._tasks = 0
+        self.waited_s = 0.0
+        self.delivered = 0
+
+    def note(self, cost: Cost, span: tuple[float, float]) -> None:
+        self._cost.add(cost)
+        self._tasks += 1
+        self._worker_bytes = max(self._worker_bytes, cost.worker_bytes)
+
+    def decision(self, workers: int, starting: bool) -> Tuning | None:
+        """A new tuning, if an interval has ended and calls for a change."""
+        if starting:
+            self.restart()
+            return None
+        now, cost, before = perf_counter(), self._cost, self.tuning
+        seconds = now - self._began
+        # Tasks that straddle the interval's ends distort a rate unless there are many.
+        tasks = workers * (1 if self._interval_s == _FIRST_INTERVAL_S else 4)
+        if seconds < self._interval_s or self._tasks < tasks or not cost.batches:
+            return None
+        busy_s = max(cost.busy_s - cost.runnable_s, min(cost.cpu_s, cost.busy_s))
+        waited_s = min(self.waited_s, seconds)
+        seen = Measurement(now, seconds, waited_s, self.delivered, cost.batches, busy_s, cost.cpu_s)
+        affordable = workers + (host.free_memory() // local_ranks() // 2) // self._worker_bytes
+        if host.free_memory() < self._worker_bytes:
+            affordable = max(1, workers - 1)
+        most = min(
+            affordable,
+            max(_MOST_WORKERS, self._cores),
+            most_open_files() // _DESCRIPTORS_PER_WORKER,
+        )
+        self.tuning = decide(before, seen, Limits(self._cores, max(1, most)))
+        self._interval_s = min(2 * self._interval_s, _LONGEST_INTERVAL_S)
+        self.restart()
+        changed = (self.tuning.workers, self.tuning.depth) != (before.workers, before.depth)
+        return self.tuning if changed else None

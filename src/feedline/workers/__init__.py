@@ -1,0 +1,1 @@
+"""The processes that load: how they start, serve, die and are replaced."""

@@ -1,0 +1,57 @@
+"""What the scheduler asks of a pool of workers, wherever they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from feedline.fetch.work import Cost, Run
+
+
+class Loaded(NamedTuple):
+    """News from one worker."""
+
+    epoch: int
+    #: The batches that are now finished, possibly none, and for each a batch, `Failure` or `End`.
+    numbers: range
+    outcomes: Sequence[Any]
+    #: For a stream, a `Note` for each outcome.
+    notes: Sequence[Any]
+    worker: int
+    #: Comes once for each task, with its last news, and with when it ran on `perf_counter`.
+    cost: Cost | None
+    span: tuple[float, float]
+
+
+class Pool(Protocol):
+    """Workers that share one `Recipe`. Every batch that is submitted is reported exactly once."""
+
+    @property
+    def size(self) -> int:
+        """The number of workers, with those that are starting."""
+
+    @property
+    def starting(self) -> bool:
+        """Whether some worker is not yet ready for tasks."""
+
+    @property
+    def full(self) -> bool:
+        """Whether further tasks should wait."""
+
+    def resize(self, count: int) -> None:
+        """New workers get the dataset as it was when the pool began."""
+
+    def submit(self, run: Run, worker: int | None = None, parts: int = 1) -> None:
+        """Never blocks. Any worker may take a run that names none; `parts` is a suggestion."""
+
+    def poll(self, timeout_s: float) -> list[Loaded]:
+        """Wait at most so long for news. Raises if a worker has died and cannot be replaced."""
+
+    def describe(self) -> str:
+        """What each busy worker is doing, for a message about a stall."""
+
+    def dismiss(self) -> None:
+        """No more is wanted: tell the workers, without waiting for them."""
+
+    def end(self) -> None:
+        """Stop within a second. No worker has the dataset afterwards."""

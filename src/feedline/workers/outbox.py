@@ -1,0 +1,146 @@
+"""A worker's replies: one for a quick task, and early ones as soon as a task turns out slow."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import time
+from typing import Any
+
+from feedline.fetch.fetcher import STOP, Fetcher, Sink
+from feedline.fetch.stream_fetcher import StreamFetcher
+from feedline.fetch.work import Cost, Failure, Raw, describe
+from feedline.transport import codec
+from feedline.transport.arena import Region, Writer
+from feedline.transport.channel import Channel
+from feedline.transport.parts import PartWriter
+from feedline.workers.messages import PACKED, PART, REPLY, SINGLE, Reply, Task
+
+_LONGEST_HOLD_S = 0.02
+
+
+class Outbox(Sink):
+    """One task's outcomes."""
+
+    def __init__(
+        self, task: Task, region: Region, fetcher: Fetcher, channel: Channel, place: str
+    ) -> None:
+        super().__init__()
+        self._task, self._fetcher, self._channel, self._place = task, fetcher, channel, place
+        self._writer = Writer(region, exact=task.part is not None)
+        self._part = PartWriter(self._writer, *task.part) if task.part else None
+        self.allocate = (self._part or self._writer).empty
+        self.started = time.perf_counter()
+        self._lock = threading.Lock()
+        self._added = 0
+        self._encoding_s = 0.0
+        self._inline_bytes = 0
+
+    def add(self, outcome: Any) -> bool:
+        if type(outcome) is not Raw:
+            # At once: the user's code may fill the same buffer again for the next batch.
+            start = time.perf_counter()
+            outcome = self._encode(outcome, self._added)
+            self._encoding_s += time.perf_counter() - start
+        self.outcomes.append(outcome)
+        self._added += 1
+        return not self._fetcher.held[STOP]
+
+    def settle(self) -> bool:
+        with self._lock:
+            passed = super().settle()
+            self._added = self.sent + len(self.outcomes)
+            return passed
+
+    def _encode(self, outcome: Any, number: int) -> tuple[int, codec.Encoded]:
+        if type(outcome) is Failure:
+            outcome.detached(self._place)
+        try:
+            if type(outcome) is not Raw:
+                return SINGLE, codec.encode(outcome, self._writer)
+            if self._part:
+                return PART, codec.encode(self._part.part(outcome.batch), self._writer)
+            return PACKED, codec.encode(codec.pack([outcome.batch]), self._writer)
+        except Exception as error:
+            keys = self._task.run.keys[number]
+            stream = isinstance(self._fetcher, StreamFetcher)
+            batch = "a batch of the stream" if stream else f"the batch of indices {describe(keys)}"
+            failure = Failure(error, f"pickling {batch}").detached(self._place)
+            return SINGLE, codec.encode(failure, self._writer)
+
+    def _take_items(self, count: int) -> list[tuple[int, Any]]:
+        outcomes, first = self.outcomes[:count], self.sent
+        del self.outcomes[:count]
+        self.sent += count
+        items = None
+        if count > 1 and all(type(outcome) is Raw for outcome in outcomes):
+            try:
+                packed = codec.pack([outcome.batch for outcome in outcomes])
+                items = [(PACKED, codec.encode(packed, self._writer))]
+            except (pickle.PicklingError, TypeError, AttributeError):
+                pass  # One by one, the error finds its batch.
+        items = items or [
+            self._encode(outcome, number) if type(outcome) is Raw else outcome
+            for number, outcome in enumerate(outcomes, first)
+        ]
+        self._inline_bytes += sum(len(e.pickled) for _, e in items if type(e.pickled) is bytes)
+        return items
+
+    def send_early(self) -> None:
+        with self._lock:
+            # Counted first: the check vouches only for what was finished before it.
+            count = len(self.outcomes)
+            if 0 < count < len(self._task.run.numbers) - self.sent and (
+                self.check is None or self.check()
+            ):
+                self._channel.post((REPLY, Reply(self._task.number, self._take_items(count), [])))
+
+    def send_last(self, cost: Cost) -> bool:
+        """Returns whether the segment can be used again."""
+        with self._lock:
+            start = time.perf_counter()
+            items = self._take_items(len(self.outcomes))
+            end = time.perf_counter()
+            cost.transfer_s += self._encoding_s + end - start
+            cost.bytes = self._writer.used + self._inline_bytes
+            if self._task.part:
+                rows, batch_size = self._task.part
+                cost.batches = (rows.stop - rows.start) / batch_size
+                cost.bytes = int(cost.bytes * cost.batches)
+            notes = []
+            if isinstance(self._fetcher, StreamFetcher):
+                notes, self._fetcher.notes = self._fetcher.notes, []
+            reusable = self._writer.finish()
+            span = (self.started, end)
+            reply = Reply(self._task.number, items, notes, cost, span, self._writer.used, reusable)
+            self._channel.send(
+                codec.dumps((REPLY, reply))
+                if notes or cost.skipped
+                else pickle.dumps((REPLY, reply))
+            )
+            return reusable
+
+
+class Courier:
+    """A thread that sends finished batches while a later one of the same task takes long."""
+
+    def __init__(self) -> None:
+        self._outbox: Outbox | None = None
+        self._awake = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="feedline-courier", daemon=True)
+
+    def watch(self, outbox: Outbox | None) -> None:
+        self._outbox = outbox
+        if outbox is None:
+            self._awake.clear()
+            return
+        self._awake.set()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _watch(self) -> None:
+        while self._awake.wait():
+            time.sleep(_LONGEST_HOLD_S)
+            if (outbox := self._outbox) and time.perf_counter() - outbox.started > _LONGEST_HOLD_S:
+                outbox.send_early()
+            del outbox

@@ -1,0 +1,231 @@
+"""A worker process, from its first instruction to its last."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import pickle
+import random
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from feedline import thread_pools, torch_private
+from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
+from feedline.fetch.make import make_fetcher
+from feedline.fetch.work import Cost, Failure, Recipe, Run
+from feedline.random_state import mix
+from feedline.system import host
+from feedline.system.segment import Address
+from feedline.transport import shipping
+from feedline.transport.arena import Region
+from feedline.transport.channel import Channel, Selector, keep_from_children
+from feedline.workers import inherited_files, messages
+from feedline.workers.board import NO_TASK, PID, TASK, Board
+from feedline.workers.messages import Setup, Task
+from feedline.workers.outbox import Courier, Outbox
+
+#: Terminals and job schedulers send these to the whole group; only the trainer should react.
+GROUP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+_SYSTEM_READING_INTERVAL_S = 0.1
+_LONG_TASK_S = 0.001
+
+
+class Link(NamedTuple):
+    """A worker's connections to the trainer."""
+
+    channel: socket.socket
+    lifeline: socket.socket
+    queue: socket.socket | None
+    board: Address
+    slot: int
+    trainer_pid: int
+
+
+class Inheritance(NamedTuple):
+    """What a worker gets as it starts: the recipe if forked, else the objects that need it."""
+
+    recipe: Recipe | None
+    handles: list[Any]
+    open_files: list[inherited_files.OpenFile]
+
+
+def settle_in(link: Link, inheritance: Inheritance) -> Board:
+    """Tie this process's life to the trainer's, and to nothing else."""
+    gc.freeze()  # A collection would copy every page of the trainer's objects.
+    inherited_files.reopen(inheritance.open_files)
+    host.end_with_trainer(keep_from_children(link.lifeline), link.trainer_pid)
+    board = Board(link.board)
+    cells = board.cells(link.slot)
+
+    def on_signal(number: int, frame: object) -> None:
+        if cells[STOP] and number == signal.SIGTERM:
+            sys.exit()  # Unwinding releases any lock that the dataset shares with others.
+
+    signal.set_wakeup_fd(-1)
+    for number in GROUP_SIGNALS:
+        # Not SIG_IGN, which programs that the dataset runs would inherit.
+        signal.signal(number, on_signal)
+    if hasattr(signal, "pthread_sigmask"):
+        for number in GROUP_SIGNALS:
+            signal.siginterrupt(number, False)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+    cells[PID] = os.getpid()
+    return board
+
+
+def main(link: Link, inheritance: Inheritance) -> None:
+    board = settle_in(link, inheritance)
+    board.write_stacks_here(link.slot)
+    host.keep_heap()
+    _Worker(link, inheritance, board).serve()
+
+
+def _start_as_torch_does(recipe: Recipe, setup: Setup) -> None:
+    base_seed = mix(recipe.seed, recipe.epoch) >> 2 if recipe.seeded else recipe.seed
+    seed = base_seed + setup.worker_id
+    thread_pools.limit_in_worker(recipe.seeded)
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(torch_private.numpy_worker_seed(base_seed, setup.worker_id))
+    torch_private.set_worker_info(setup.worker_id, setup.num_workers, seed, recipe.dataset)
+
+
+class _Failed(Fetcher):
+    """Answers every task with the error that kept the worker from starting."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(Recipe(None, list, None, None, False, False, False, 0, 0), in_worker=True)
+        self._failure = failure
+
+    def load_run(self, run: Run, sink: Sink) -> None:
+        for _ in run.numbers:
+            sink.add(self._failure)
+
+
+class _Worker:
+    def __init__(self, link: Link, inheritance: Inheritance, board: Board) -> None:
+        self._inheritance = inheritance
+        self._channel = Channel(link.channel, blocking=True)
+        self._queue = link.queue
+        self._selector = Selector()
+        self._selector.add(link.channel, None)
+        self._cells = board.cells(link.slot)
+        self._courier = Courier()
+        self._regions: dict[Address, Region] = {}
+        self._fetcher: Fetcher | None = None
+        self._place = ""
+        self._read_system_at = 0.0
+        self._runnable_s = host.runnable_seconds()
+        # A forked worker shares what it starts with.
+        self._memory_before = host.peak_memory() if inheritance.recipe else 0
+
+    def _messages(self) -> Iterator[tuple[int, Any]]:
+        """The trainer's own messages first, then one shared task at a time."""
+        claim = self._cells[TASK : TASK + 1].cast("B")
+        body = memoryview(bytearray(messages.LARGEST_SHARED_TASK_BYTES))
+        while not self._channel.ended:
+            sharing = self._fetcher is not None and self._queue is not None
+            if not sharing or None in self._selector.wait(None):
+                yield from map(pickle.loads, self._channel.receive())
+                continue
+            assert self._queue is not None
+            try:
+                size = self._queue.recvmsg_into([claim, body], 0, socket.MSG_DONTWAIT)[0]
+            except BlockingIOError:
+                continue  # Another worker was quicker.
+            if not size:
+                return
+            yield pickle.loads(body[: size - claim.nbytes])
+
+    def serve(self) -> None:
+        if self._queue is not None:
+            self._selector.add(self._queue, "queue")
+        for kind, content in self._messages():
+            if kind == messages.TASK:
+                with contextlib.suppress(Stopped):
+                    self._load(content)
+                self._courier.watch(None)
+                self._cells[TASK] = NO_TASK
+            elif kind == messages.FORGET:
+                for address in content:
+                    self._regions.pop(address, None)
+            elif kind == messages.SETUP:
+                self._set_up(content)
+                self._channel.post((messages.READY, None))
+            elif self._inheritance.recipe is not None:
+                return
+            else:
+                self._release()
+                self._channel.post((messages.RELEASED, None))
+
+    def _set_up(self, setup: Setup) -> None:
+        self._place = f"DataLoader worker process {setup.worker_id}"
+        recipe = self._inheritance.recipe
+        step = "unpickling the dataset"
+        try:
+            if setup.parcel is not None and setup.surroundings is not None:
+                os.chdir(setup.surroundings.folder)
+                os.environ.update(setup.surroundings.environment)
+                sys.path[:] = setup.surroundings.import_path
+                recipe = shipping.receive(setup.parcel, self._inheritance.handles)
+            assert recipe is not None
+            _start_as_torch_does(recipe, setup)
+            step = "running worker_init_fn"
+            if recipe.worker_init_fn is not None:
+                recipe.worker_init_fn(setup.worker_id)
+            step = "examining the dataset"
+            self._fetcher = make_fetcher(recipe, setup.worker_id)
+        except Exception as error:
+            self._fetcher = _Failed(Failure(error, step, fetching=True))
+        self._fetcher.held = self._cells
+        self._fetcher.collator.serve_default_collate()
+
+    def _release(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close()
+        self._fetcher = None
+        self._regions.clear()
+        torch_private.clear_worker_info()
+        gc.collect()  # The dataset's arrays are about to be overwritten with the next epoch's.
+        gc.freeze()
+
+    def _load(self, task: Task) -> None:
+        fetcher, cells = self._fetcher, self._cells
+        if fetcher is None or cells[STOP]:
+            return
+        cells[BATCH], cells[ROW], cells[TASK] = 0, NO_ROW, task.number
+        if task.segment not in self._regions:
+            self._regions[task.segment] = Region(task.segment)
+        outbox = Outbox(task, self._regions[task.segment], fetcher, self._channel, self._place)
+        fetcher.allocate, fetcher.cost = outbox.allocate, Cost()
+        if len(task.run.numbers) > 1:
+            self._courier.watch(outbox)
+        cpu_before = time.process_time()
+        fetcher.load_run(task.run, outbox)
+        self._measure(fetcher.cost, cpu_before)
+        if not outbox.send_last(fetcher.cost):
+            self._regions.pop(task.segment).close()
+
+    def _measure(self, cost: Cost, cpu_before: float) -> None:
+        cost.cpu_s = time.process_time() - cpu_before
+        now = time.perf_counter()
+        due = now - self._read_system_at > _SYSTEM_READING_INTERVAL_S
+        if due or cost.fetch_s > _LONG_TASK_S:
+            runnable_s = host.runnable_seconds()
+            cost.runnable_s, self._runnable_s = runnable_s - self._runnable_s, runnable_s
+        if due:
+            cost.worker_bytes = host.peak_memory() - self._memory_before
+            self._read_system_at = now
