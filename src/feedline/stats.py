@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from feedline.fetch.work import Cost, Skipped, describe
 
@@ -27,12 +27,23 @@ class Span(NamedTuple):
     end: float
 
 
+class Observer(Protocol):
+    """Told, on the trainer's thread, when a `next()` begins to load and when it has a batch."""
+
+    def asked(self) -> None: ...
+
+    def answered(self) -> None: ...
+
+
 class Stats:
     """Totals since the loader was built."""
 
     def __init__(self) -> None:
         self.mode = "matching"
         self.workers = 0
+        #: Whether the tuner chooses the number of workers.
+        self.auto = False
+        self.observer: Observer | None = None
         self.batches = 0
         #: The time inside `iter()` and `next()`, and from each `iter()` to its latest batch.
         self.wait_s = self.loop_s = 0.0
@@ -53,6 +64,13 @@ class Stats:
     def skipped(self) -> list[Skipped]:
         """Each sample that `on_error="skip"` has replaced, once."""
         return list(self._skipped.values())
+
+    def checkup(self) -> None:
+        """Called on the trainer's thread when an epoch opens, then about once a second."""
+
+    def advice(self) -> str | None:
+        """The change to try, or None if the loop hardly waits."""
+        return None
 
     def note_skipped(self, skipped: Skipped) -> None:
         name = describe(skipped.key)
