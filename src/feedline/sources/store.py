@@ -16,6 +16,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ from feedline.system.segment import Address, Segment
 Bytes = NDArray[np.uint8]
 
 # The header's words: what tells this store from any other, and the ends of the two logs.
-_IDENTITY, _MEMORY_END, _SPILL_END = range(3)
+# The last is the part of the limit that is withheld.
+_IDENTITY, _MEMORY_END, _SPILL_END, _WITHHELD = range(4)
 _HEADER_WORDS = 8
 _WORD_BYTES = 8
 # An entry starts at a multiple of this, so that any dtype can view it. Its size precedes it.
@@ -40,7 +42,8 @@ def _round_up(size: int, step: int) -> int:
 
 
 def _flatten(parts: Sequence[Any]) -> list[memoryview]:
-    return [view.cast("B") for view in map(memoryview, parts) if view.nbytes]
+    views = [memoryview(part) for part in parts]
+    return [view.cast("B") for view in views if view.nbytes]
 
 
 def _write_entry(fd: int, start: int, parts: list[memoryview]) -> bool:
@@ -84,7 +87,7 @@ class _Log:
         self.memory.flags.writeable = False
         self._log_words = self.memory.view(np.int64).data
 
-    def _lock(self) -> Any:
+    def _lock(self) -> AbstractContextManager[None]:
         return files.exclusive(self._segment.fd, self._segment.address.path)
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -158,13 +161,13 @@ class ByteStore(_Log):
             return self.memory[start : start + self._log_words[start // _WORD_BYTES - 1]]
         return self._read_spilled(-start) if start else None
 
-    def locate(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    def locate(self, keys: NDArray[np.int64] | slice) -> NDArray[np.int64]:
         """Where each entry starts in `memory`; 0 if it is absent, and negative if it is spilled."""
         return self._table[keys]
 
     def has_room(self, size: int) -> bool:
-        """Whether an entry of this size would still fit. Once false, it stays false."""
-        room = max(self._capacity - self.memory_bytes, self._spill_capacity - self.spilled_bytes)
+        """Whether an entry of this size would still fit."""
+        room = max(self._memory_room(), self._spill_capacity - self.spilled_bytes)
         return _ALIGNMENT + _round_up(size, _ALIGNMENT) <= room
 
     def put(self, key: int, *parts: Any) -> bool:
@@ -177,7 +180,7 @@ class ByteStore(_Log):
             return False
         needed = _ALIGNMENT + _round_up(size, _ALIGNMENT)
         with self._lock():
-            in_memory = self.memory_bytes + needed <= self._capacity
+            in_memory = needed <= self._memory_room()
             if not self.has_room(size):
                 return False
             end = _MEMORY_END if in_memory else _SPILL_END
@@ -190,6 +193,14 @@ class ByteStore(_Log):
         if written:
             self._table[key] = start if in_memory else -start
         return written
+
+    def withhold(self, size: int) -> None:
+        """Leave `size` more bytes of the limit unused. A negative size gives some back."""
+        with self._lock():
+            self._header[_WITHHELD] = max(self._header[_WITHHELD] + size, 0)
+
+    def _memory_room(self) -> int:
+        return self._capacity - self._header[_WITHHELD] - self.memory_bytes
 
     def _read_spilled(self, start: int) -> Bytes:
         assert self._spill is not None
@@ -244,6 +255,10 @@ class ByteRing(_Log):
 
     def fits(self, size: int) -> bool:
         return _ALIGNMENT + _round_up(size, _ALIGNMENT) <= self._capacity
+
+    def claim(self, key: int, wait: bool) -> AbstractContextManager[bool]:
+        """Tell the others that we are making this entry. Gives False if one of them is."""
+        return files.claimed(self._segment.fd, self._segment.address.path, key, wait)
 
     def put(self, key: int, data: Any) -> None:
         """Store a C-contiguous buffer, unless it is larger than the ring."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import struct
 import sys
 import tempfile
 import threading
@@ -92,4 +93,30 @@ def exclusive(fd: int, path: str) -> Iterator[None]:
         finally:
             _set_lock(own, False)  # Closing would not do, if another thread has forked since.
     finally:
+        os.close(own)
+
+
+@contextlib.contextmanager
+def claimed(fd: int, path: str, number: int, wait: bool) -> Iterator[bool]:
+    """Like `exclusive`, with a lock for each number, to save work that another is doing.
+
+    Gives False if another has the claim and `wait` is false. Outside Linux, all claims succeed.
+    """
+    if not ON_LINUX:
+        yield True
+        return
+
+    def request(command: int, kind: int) -> None:
+        fcntl.fcntl(own, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, number, 1, 0))
+
+    own = reopen(fd, path)
+    try:
+        try:
+            request(fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+            granted = True
+        except BlockingIOError:
+            granted = False
+        yield granted
+    finally:
+        request(fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
         os.close(own)

@@ -1,0 +1,65 @@
+"""Reads samples for the cache, and refuses a dataset whose samples are random."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from feedline.random_state import Generators, find_generators, global_streams, streams_of
+from feedline.sample_rng import current
+from feedline.sources.cached.encoding import encode
+from feedline.sources.runs import Bytes
+
+# Only reading twice reveals a generator that is made for each sample, as `default_rng()` is.
+_SAMPLES_READ_TWICE = 4
+
+
+class DrawWatch:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._generators: Generators | None = None
+        self._threads: set[int] = set()
+        self._reads = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DrawWatch, (self._dataset,)
+
+    def read(self, index: int) -> Bytes:
+        """The encoded sample."""
+        if self._generators is None:
+            own = streams_of(find_generators(self._dataset))
+            self._generators = Generators(global_streams() + own)
+        self._threads.add(threading.get_ident())
+        self._reads += 1
+        before = self._generators.fingerprint()
+        outer, current.generator = current.generator, None
+        try:
+            sample = self._dataset[index]
+            used_rng = current.generator is not None
+        finally:
+            current.generator = outer
+        moved = self._generators.fingerprint() != before
+        alone = self._threads == {threading.main_thread().ident}  # Else another may have drawn.
+        if used_rng or (moved and alone):
+            raise _refusal(index, "drew random numbers")
+        encoded = self._encode(sample, index)
+        twice = moved or self._reads <= _SAMPLES_READ_TWICE
+        if twice and not np.array_equal(self._encode(self._dataset[index], index), encoded):
+            raise _refusal(index, "gave two different samples, as if it drew random numbers,")
+        return encoded
+
+    def _encode(self, sample: Any, index: int) -> Bytes:
+        try:
+            return encode(sample)
+        except Exception as error:
+            message = f"Cached cannot store sample {index}: {error}"
+            raise TypeError(message) from error
+
+
+def _refusal(index: int, deed: str) -> ValueError:
+    return ValueError(
+        f"the dataset {deed} for index {index}, and caching it would freeze that augmentation. "
+        "Leave the fixed work in the dataset and pass the random part to Cached as `transform`."
+    )

@@ -1,0 +1,188 @@
+"""Reading chunked data through a cache of decoded blocks that all workers share.
+
+A block is a slab where possible: all the chunks that cover the same rows, laid out row by row, so
+that a sample is one copy. Where slabs are too large, or only a patch of one is wanted, a block is
+a single chunk.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.protocol import Indices
+from feedline.sources.column import Blocks
+from feedline.sources.file_columns import MultiFileColumn
+from feedline.sources.runs import Shape, c_strides, copy_runs, split_into_runs
+from feedline.sources.store import ByteRing
+
+# Each worker holds one slab in its own memory while it decodes it.
+_LARGEST_SLAB_BYTES = 256 << 20
+_ENTRY_OVERHEAD_BYTES = 32
+
+Slices = tuple[slice, ...]
+
+
+class _Block(NamedTuple):
+    key: int
+    owner: int
+    corner: Shape
+    shape: Shape
+    #: For each box that it overlaps: the overlap's place in that box's array, and in the block.
+    parts: list[tuple[NDArray[Any], Slices]]
+
+    def hand_out(self, data: NDArray[Any]) -> None:
+        for target, place in self.parts:
+            target[...] = data[place]
+
+
+class ChunkedColumn(MultiFileColumn):
+    """Subclasses implement `_load`. The dataset calls `use_cache` before any read."""
+
+    def __init__(
+        self, name: str, lengths: Sequence[int], shape: Shape, dtype: np.dtype[Any], chunks: Shape
+    ) -> None:
+        super().__init__(name, lengths, shape, dtype)
+        self._chunks = chunks
+        grid = tuple(-(-extent // step) for extent, step in zip(shape, chunks[1:], strict=True))
+        self._grid_strides = c_strides((1, *grid), 1)
+        self._chunks_per_slab = math.prod(grid)
+        self._slab_counts = -(-self._lengths // chunks[0])
+        self._first_slabs = self._slab_counts.cumsum() - self._slab_counts
+        self._slab_count = int(self._slab_counts.sum())
+        self._slab_bytes = min(chunks[0], max(lengths)) * self.row_bytes
+        self._slab_strides = c_strides((1, *shape), dtype.itemsize)
+        #: The slabs' keys, and then the chunks' if they are not the same.
+        self.key_count = self._slab_count
+        if self._chunks_per_slab > 1:
+            self.key_count *= 1 + self._chunks_per_slab
+        self.cache_bytes = self.length * self.row_bytes + self.key_count * _ENTRY_OVERHEAD_BYTES
+
+    def use_cache(self, ring: ByteRing, first_key: int, holds_everything: bool) -> None:
+        self._ring, self._first_key = ring, first_key
+        small = self._slab_bytes <= _LARGEST_SLAB_BYTES
+        self._slabs_for_boxes = self._chunks_per_slab == 1 or (small and holds_everything)
+        self._slabs_for_rows = self._slabs_for_boxes or (small and ring.fits(2 * self._slab_bytes))
+
+    def _load(self, owner: int, corner: Shape, out: NDArray[Any]) -> None:
+        """Fill `out` from the box at `corner` in a file. It consists of whole chunks."""
+        raise NotImplementedError
+
+    def _load_rows(self, owners: Indices, rows: Indices, out: NDArray[Any]) -> None:
+        """Like `_load`, for single rows that share no chunk with another."""
+        rest = (0,) * len(self.shape)
+        for owner, row, target in zip(owners.tolist(), rows.tolist(), out, strict=True):
+            self._load(owner, (row, *rest), target)
+
+    def blocks(self) -> Blocks | None:
+        rows = self._chunks[0]
+        ends = [
+            np.append(np.arange(start + rows, end, rows), end)
+            for start, end in zip(self._starts.tolist(), self._ends.tolist(), strict=True)
+        ]
+        return Blocks(np.concatenate(ends), self._slab_bytes, self._ring.limit)
+
+    def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
+        owners, rows = self._locate(corners[:, 0])
+        out = out.reshape(-1, *size)
+        whole_rows = size[1:] == self.shape
+        if whole_rows and size[0] == self._chunks[0] == 1:
+            self._load_rows(owners, rows, out)  # No other sample needs these chunks.
+            return
+        slabs = self._slabs_for_rows if whole_rows else self._slabs_for_boxes
+        left = np.arange(len(out))
+        if slabs and size[0] <= self._chunks[0] and self._ring.fits(self._slab_bytes):
+            left = np.flatnonzero(~self._copy_from_slabs(owners, rows, corners, size, out))
+        if len(left):
+            local = corners[left]
+            local[:, 0] = rows[left]
+            boxes = zip(owners[left].tolist(), local.tolist(), left.tolist(), strict=True)
+            blocks = self._split([(owner, corner, out[n]) for owner, corner, n in boxes], slabs)
+            # Blocks that another worker is decoding come last, when they are likely to be ready.
+            for block in [block for block in blocks if not self._serve(block, wait=False)]:
+                self._serve(block, wait=True)
+
+    def _in_slabs(self, owners: Indices, rows: Indices, corners: Indices) -> tuple[Indices, ...]:
+        """Each box's slab, its first row there, and its offset in bytes there."""
+        slabs, within = np.divmod(rows, self._chunks[0])
+        starts = corners.dot(self._slab_strides) + (within - corners[:, 0]) * self.row_bytes
+        return slabs + self._first_slabs.take(owners), within, starts
+
+    def _copy_from_slabs(
+        self, owners: Indices, rows: Indices, corners: Indices, size: Shape, out: NDArray[Any]
+    ) -> NDArray[np.bool_]:
+        """Copy the boxes that lie inside one cached slab, and say which those were."""
+        ring = self._ring
+        slabs, within, starts = self._in_slabs(owners, rows, corners)
+        tickets = ring.tickets(slabs + self._first_key)
+        if size[0] > 1:
+            crossing = within + size[0] > self._chunks[0]
+            tickets[crossing] = starts[crossing] = 0
+        if ring.valid(tickets.max()):  # The other boxes get rubbish, which is replaced later.
+            starts += ring.offsets(tickets)
+            copy_runs(ring.memory, *split_into_runs(starts, size, self._slab_strides, out))
+        return ring.valid(tickets)  # type: ignore[no-any-return]
+
+    def _split(self, boxes: list[tuple[int, list[int], NDArray[Any]]], slabs: bool) -> list[_Block]:
+        """The blocks that the boxes overlap. A box is its file, its corner and its array."""
+        steps = (self._chunks[0], *self.shape) if slabs else self._chunks
+        parts: dict[tuple[int, Shape], list[tuple[NDArray[Any], Slices]]] = defaultdict(list)
+        for owner, corner, target in boxes:
+            for overlap in itertools.product(*map(_overlaps, corner, target.shape, steps)):
+                place, in_box, in_block = zip(*overlap, strict=True)
+                parts[owner, place].append((target[in_box], in_block))
+        blocks = []
+        for (owner, place), wanted in parts.items():
+            key = self._first_slabs.item(owner) + place[0]
+            if not slabs:
+                key = self._slab_count + self._chunk_number(owner, place)
+            start = tuple(number * step for number, step in zip(place, steps, strict=True))
+            extents = (self._lengths.item(owner), *self.shape)
+            shape = tuple(map(lambda n, at, end: min(n, end - at), steps, start, extents))
+            blocks.append(_Block(self._first_key + key, owner, start, shape, wanted))
+        return blocks
+
+    def _chunk_number(self, owner: int, place: Sequence[int]) -> int:
+        first: int = self._first_slabs.item(owner) * self._chunks_per_slab
+        return first + sum(n * stride for n, stride in zip(place, self._grid_strides, strict=True))
+
+    def _serve(self, block: _Block, wait: bool) -> bool:
+        """Fill the boxes' parts from the block. False if another is decoding it just now."""
+        if self._serve_from_cache(block):
+            return True
+        data = np.empty(block.shape, self.dtype)
+        if not self._ring.fits(data.nbytes):
+            self._load(block.owner, block.corner, data)
+        else:
+            with self._ring.claim(block.key, wait) as granted:
+                if not granted:
+                    return False
+                if self._serve_from_cache(block):
+                    return True
+                self._load(block.owner, block.corner, data)
+                self._ring.put(block.key, data.reshape(-1).view(np.uint8))
+        block.hand_out(data)
+        return True
+
+    def _serve_from_cache(self, block: _Block) -> bool:
+        ring = self._ring
+        ticket = int(ring.tickets(block.key))
+        if ring.valid(ticket):
+            block.hand_out(np.ndarray(block.shape, self.dtype, ring.memory, ring.offsets(ticket)))
+        return bool(ring.valid(ticket))
+
+
+def _overlaps(start: int, extent: int, step: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis: each block that a box meets, and their overlap in the box and the block."""
+    found = []
+    for number in range(start // step, (start + extent - 1) // step + 1):
+        origin = number * step
+        low, high = max(start, origin), min(start + extent, origin + step)
+        found.append((number, slice(low - start, high - start), slice(low - origin, high - origin)))
+    return found

@@ -1,0 +1,113 @@
+"""Asks h5py, once, how a dataset is stored, and decides whether we can read its bytes ourselves."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+
+from feedline.protocol import Indices
+from feedline.sources.hdf5 import codec
+from feedline.sources.hdf5.handles import load_plugins
+from feedline.sources.runs import Shape, c_strides
+
+
+@dataclasses.dataclass
+class Piece:
+    """One field in one file. With neither `offset` nor `chunk_table`, h5py must read it."""
+
+    length: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape | None
+    #: Other files that hold its data.
+    linked_paths: list[str]
+    offset: int | None = None
+    filters: tuple[int, ...] = ()
+    #: For each chunk, in C order: its offset, its size, and the mask of filters that it skipped.
+    chunk_table: Indices | None = None
+
+    @property
+    def last_byte(self) -> int:
+        """Where the bytes that we read ourselves end."""
+        if self.chunk_table is not None:
+            return int(self.chunk_table[:, :2].sum(axis=1).max())
+        size = self.length * math.prod(self.shape) * self.dtype.itemsize
+        return 0 if self.offset is None else self.offset + size
+
+    @property
+    def storage(self) -> tuple[Any, ...]:
+        """Equal for pieces that one column can read."""
+        direct = self.offset is not None, self.chunk_table is not None
+        return self.dtype.str, direct, self.chunks, self.filters
+
+
+def survey(file: h5py.File, path: str, name: str, dataset: h5py.Dataset) -> Piece:
+    dtype, (length, *shape) = dataset.dtype, dataset.shape
+    properties = dataset.id.get_create_plist()
+    layout = properties.get_layout()
+    chunks = properties.get_chunk() + dtype.shape if layout == h5py.h5d.CHUNKED else None
+    filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
+    for number in filters:
+        if not h5py.h5z.filter_avail(number):
+            load_plugins()
+        if not h5py.h5z.filter_avail(number):
+            raise OSError(
+                f"{name!r} in {path!r} needs HDF5 filter {number}, which h5py lacks. "
+                "`pip install hdf5plugin` adds the common ones."
+            )
+    linked = _linked_paths(file, dataset, properties)
+    piece = Piece(length, (*shape, *dtype.shape), dtype.base, chunks, linked)
+    if linked or file.userblock_size or not dataset.size or not _is_stored_as(dataset, dtype):
+        return piece
+    if layout == h5py.h5d.CONTIGUOUS and not properties.get_external_count():
+        piece.offset = dataset.id.get_offset()  # None until it has been written.
+    elif chunks is not None and codec.can_decode(filters) and hasattr(dataset.id, "chunk_iter"):
+        piece.chunk_table = _chunk_table(dataset, chunks, bool(filters))
+        piece.filters = filters
+    return piece
+
+
+def _is_stored_as(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
+    """Not so for a 12-bit integer or a float with its own exponent, which HDF5 converts."""
+    return dtype.kind in "biufc" and dataset.id.get_type() == h5py.h5t.py_create(dtype, True)
+
+
+def _linked_paths(file: h5py.File, dataset: h5py.Dataset, properties: Any) -> list[str]:
+    home = file.filename if dataset.id.fileno == file.id.fileno else dataset.file.filename
+    paths = [] if home == file.filename else [os.path.abspath(home)]
+    if properties.get_layout() == h5py.h5d.VIRTUAL:
+        names = {properties.get_virtual_filename(n) for n in range(properties.get_virtual_count())}
+        sources = [os.path.join(os.path.dirname(home), name) for name in sorted(names)]
+        paths += filter(os.path.isfile, sources)
+    return paths
+
+
+def _chunk_table(dataset: h5py.Dataset, chunks: Shape, filtered: bool) -> Indices | None:
+    grid = tuple(-(-extent // step) for extent, step in zip(dataset.shape, chunks, strict=True))
+    if dataset.id.get_num_chunks() != math.prod(grid):
+        return None  # h5py knows the fill value of the unwritten ones.
+    words: list[int] = []
+    table = np.empty((math.prod(grid), 3), np.int64)
+
+    def flush() -> None:
+        found = np.array(words, np.int64).reshape(-1, 3 + len(chunks))
+        table[(found[:, 3:] // chunks).dot(c_strides(grid, 1))] = found[:, :3]
+        words.clear()
+
+    def note(chunk: Any) -> None:
+        words.extend((chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset))
+        if len(words) > 1 << 20:
+            flush()
+
+    dataset.id.chunk_iter(note)
+    flush()
+    # A writer may ask HDF5 to leave partial chunks unfiltered, and no mask then says so.
+    has_partial = any(extent % step for extent, step in zip(dataset.shape, chunks, strict=True))
+    if filtered and has_partial and table[-1, 1] == math.prod(chunks) * dataset.dtype.itemsize:
+        return None
+    return table

@@ -1,0 +1,299 @@
+"""`Windows`: fixed-size slices of sequences, episodes and volumes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch.utils.data import Subset
+
+from feedline.protocol import BatchContext, Indices
+from feedline.random_state import mix
+from feedline.sample_rng import current
+from feedline.sources.arrays import ArrayDataset
+from feedline.sources.column import Blocks, Column
+from feedline.sources.runs import Shape
+from feedline.sources.source import FieldSource, Source, Transform
+from feedline.sources.window_grid import WindowGrid
+
+
+class Windows(FieldSource):
+    """Each sample is a slice of `length` steps, or a patch if `length` is a tuple.
+
+    `source` is an `ArrayDataset`, `NpyDataset` or `HDF5Dataset`, a `Subset` of one, or what
+    `ArrayDataset` takes. Windows begin every `stride` steps. With `random=True` each sequence
+    gives `count` windows, at offsets drawn anew for each read. `lengths` are the episodes' true
+    lengths. `fields` chooses the fields to cut, and `axis` the first axis, counting the source's
+    samples as axis 0.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        length: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        *,
+        random: bool = False,
+        count: int | None = None,
+        lengths: ArrayLike | None = None,
+        fields: Iterable[Any] | None = None,
+        axis: int | None = None,
+        transform: Transform | None = None,
+        batch_transform: Transform | None = None,
+    ) -> None:
+        super().__init__(transform, batch_transform)
+        source, chosen_rows = _unwrap(source)
+        size = _positive("length", length)
+        steps = _positive("stride", stride)
+        steps = steps * len(size) if len(steps) == 1 else steps
+        if len(steps) != len(size):
+            raise ValueError(f"stride {stride} must have as many numbers as length {length}")
+        if count is not None and not random:
+            raise ValueError("count is the number of random windows, so it needs random=True")
+        cut = _choose(source, fields)
+        true_lengths = None if lengths is None else _integers(lengths)
+        if axis is None:
+            axis = _infer_axis(cut, len(size), true_lengths, fields is not None)
+        axes = {column: _axis_of(column, axis, len(size)) for column in cut}
+        across_rows = 0 in axes.values()
+        if across_rows and (any(axes.values()) or chosen_rows is not None):
+            raise ValueError(
+                "windows that run across the source's samples must do so in every field, and "
+                "cannot come from a Subset; take a Subset of the windows instead"
+            )
+        shapes = {column: _stacked_shapes(column, axes[column], len(size)) for column in cut}
+        extents = _common_extents(shapes, axes, len(size))
+        if across_rows:
+            rows, extents = _episodes_across_rows(cut[0], extents, true_lengths)
+        else:
+            rows, extents = _episodes_in_rows(len(source), extents, true_lengths, chosen_rows)
+        self._grid = WindowGrid(rows, extents, size, steps, across_rows)
+        if not self._grid.count:
+            raise ValueError(
+                f"no window of length {length} fits: along axis {axis} of {cut[0].name}, the "
+                f"longest sequence has {extents.max(axis=0, initial=0).tolist()} steps"
+            )
+        self._random = random
+        if random:
+            self._grid.ration(None if count is None else _positive("count", count)[0])
+        self._source: FieldSource = source
+        total = self._grid.count
+        self._set_columns(
+            source._layout,
+            [
+                _CutColumn(c, total, axes[c], size) if c in axes else _WholeColumn(c, total)
+                for c in source._columns
+            ],
+        )
+
+    @property
+    def pure(self) -> bool:
+        return self.transform is None and not self._random
+
+    def blocks(self) -> Blocks | None:
+        blocks = self._source.blocks()
+        return None if blocks is None else blocks._replace(ends=self._grid.block_ends(blocks.ends))
+
+    def _raw_batch(self, indices: Indices, context: BatchContext) -> Any:
+        if not self._batchable:
+            return None
+        draws = _draw(context.rows(len(indices))) if self._random else None
+        return super()._raw_batch(self._grid.places(indices, draws), context)
+
+    def _raw_samples(self, indices: Indices) -> Iterator[Any]:
+        if not self._random:
+            return super()._raw_samples(self._grid.places(indices))
+        # Lazily, because each draw belongs to the sample that is current at that moment.
+        places = (self._grid.places(one, _draw(range(1))) for one in indices[:, None])
+        return (next(self._read_samples(place)) for place in places)
+
+
+def _draw(rows: Iterable[int]) -> Indices:
+    """A number for each row: from its seed in seeded mode, and else from torch's generator."""
+    keys, count = [], 0
+    for count, _ in enumerate(rows, 1):  # noqa: B007
+        if current.key is not None:
+            current.key = mix(current.key)  # So that a second window of one sample differs.
+            keys.append(current.key >> 1)
+    if keys:
+        return np.array(keys, np.int64)
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_().numpy()
+
+
+class _CutColumn(Column):
+    """Takes the grid's places for indices, as `_WholeColumn` does."""
+
+    def __init__(self, column: Column, total: int, axis: int, length: Shape) -> None:
+        size = [1, *column.shape]
+        size[axis : axis + len(length)] = length
+        super().__init__(column.name, total, tuple(size[1:] if axis else size), column.dtype)
+        self._column, self._size = column, tuple(size)
+        self._axes = slice(axis, axis + len(length))
+
+    def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
+        corners = indices[:, : len(self._size)]
+        if len(self._size) > 1:
+            corners = np.zeros((len(indices), len(self._size)), np.int64)
+            corners[:, 0], corners[:, self._axes] = indices[:, 0], indices[:, 1:]
+        self._column.read_boxes(corners, self._size, out)
+
+
+class _WholeColumn(Column):
+    def __init__(self, column: Column, total: int) -> None:
+        super().__init__(column.name, total, column.shape, column.dtype)
+        self._column, self.is_text = column, column.is_text
+
+    @property
+    def batchable(self) -> bool:
+        return self._column.batchable
+
+    def batch(self, indices: Indices, context: BatchContext) -> Any:
+        return self._column.batch(indices[:, 0].copy(), context)
+
+    def rows(self, indices: Indices) -> list[Any]:
+        return self._column.rows(indices[:, 0].copy())
+
+
+def _unwrap(source: Any) -> tuple[FieldSource, Indices | None]:
+    """The dataset that has the data, and the rows that `Subset`s choose from it."""
+    if type(source) is Subset:
+        inner, rows = _unwrap(source.dataset)
+        every_row = np.arange(len(inner)) if rows is None else rows
+        return inner, every_row[np.asarray(source.indices, np.int64)]
+    if not isinstance(source, torch.utils.data.Dataset):
+        source = ArrayDataset(source)
+    kind = type(source)
+    if not isinstance(source, FieldSource) or isinstance(source, Windows):
+        raise TypeError(
+            f"Windows reads slices of an ArrayDataset, NpyDataset or HDF5Dataset, not of a "
+            f"{kind.__name__}. To join several, put a Windows of each in a ConcatDataset."
+        )
+    if kind.__getitem__ is not Source.__getitem__ or source.transform or source.batch_transform:
+        raise ValueError(
+            "Windows reads only the slice, so it cannot run the source's transforms or its own "
+            "__getitem__. Give the transforms to Windows."
+        )
+    return source, None
+
+
+def _positive(name: str, given: Any) -> Shape:
+    numbers = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    if not numbers or min(numbers) < 1:
+        raise ValueError(f"{name} must be positive, not {given}")
+    return numbers
+
+
+def _integers(lengths: ArrayLike) -> Indices:
+    array = np.asarray(lengths)
+    if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
+        raise ValueError("lengths must be a list of whole numbers, none of them negative")
+    return array.astype(np.int64)
+
+
+def _choose(source: FieldSource, fields: Iterable[Any] | None) -> list[Column]:
+    columns = [
+        (path[:1], column)
+        for path, column in zip(source._layout.paths, source._columns, strict=True)
+        if column.has_data
+    ]
+    if fields is None:
+        return [column for _, column in columns]
+    keys = [fields] if isinstance(fields, (str, int)) else list(fields)
+    known = list(dict.fromkeys(key for path, _ in columns for key in path))
+    if not keys or any(key not in known for key in keys):
+        raise KeyError(f"fields must name some of the source's, which are {known}, not {keys}")
+    return [column for path, column in columns if path[0] in keys]
+
+
+def _infer_axis(cut: list[Column], rank: int, lengths: Indices | None, chosen: bool) -> int:
+    ranks = [len(column.shape) for column in cut]
+    if max(ranks) < rank:
+        return 0
+    if lengths is not None:
+        return 1 if len(lengths) == cut[0].length else 0
+    if min(ranks) < rank and not chosen:
+        raise ValueError(
+            f"{cut[ranks.index(min(ranks))].name} has too few axes to be cut within each sample. "
+            "Pass axis=0 for windows that run across samples, or fields= to leave it whole."
+        )
+    if rank > 1 and max(ranks) > rank:
+        raise ValueError(
+            f"the samples have more axes than the window's {rank}. Pass axis=1 to cut the first "
+            f"ones (channels last), or axis=-{rank} to cut the last (channels first)."
+        )
+    return 0 if min(ranks) < rank else 1
+
+
+def _axis_of(column: Column, axis: int, rank: int) -> int:
+    dimensions = 1 + len(column.shape)
+    first = axis + dimensions if axis < 0 else axis
+    if not 0 <= first <= dimensions - rank:
+        raise ValueError(
+            f"{column.name} has shape {(column.length, *column.shape)}, which lacks {rank} axes "
+            f"from axis {axis} on. Choose the fields to cut with fields=."
+        )
+    return first
+
+
+def _stacked_shapes(column: Column, axis: int, rank: int) -> Indices:
+    """The column's length and each row's shape. Rows may differ only where they are cut."""
+    shapes = np.insert(column.row_shapes(), 0, column.length, axis=1)
+    fixed = shapes if axis == 0 else np.delete(shapes, slice(axis, axis + rank), axis=1)
+    if len(odd := np.flatnonzero((fixed != fixed[0]).any(axis=1))):
+        raise ValueError(
+            f"{column.name} has shape {shapes[0, 1:].tolist()} in sample 0 but "
+            f"{shapes[odd[0], 1:].tolist()} in sample {odd[0]}, so its windows would differ too"
+        )
+    return shapes
+
+
+def _common_extents(shapes: dict[Column, Indices], axes: dict[Column, int], rank: int) -> Indices:
+    found = np.broadcast_arrays(*(s[:, axes[c] : axes[c] + rank] for c, s in shapes.items()))
+    first, *others = shapes
+    for column, extents in zip(others, found[1:], strict=True):
+        if len(odd := np.flatnonzero((extents != found[0]).any(axis=1))):
+            raise ValueError(
+                f"fields are cut alike, but in sample {odd[0]} {first.name} has "
+                f"{found[0][odd[0]].tolist()} steps and {column.name} has "
+                f"{extents[odd[0]].tolist()}. Choose the fields to cut with fields=."
+            )
+    return found[0]
+
+
+def _episodes_in_rows(
+    count: int, extents: Indices, lengths: Indices | None, chosen: Indices | None
+) -> tuple[Indices, Indices]:
+    rows = np.arange(count) if chosen is None else chosen
+    extents = np.broadcast_to(extents, (count, extents.shape[1]))[rows]
+    if lengths is None:
+        return rows, extents
+    if len(lengths) != count:
+        subset = "" if chosen is None else ", for the whole dataset that the Subset is of"
+        raise ValueError(f"lengths has {len(lengths):,} entries but needs {count:,}{subset}")
+    if len(odd := np.flatnonzero(lengths[rows] > extents[:, 0])):
+        raise ValueError(
+            f"lengths gives episode {rows[odd[0]]} {lengths[rows[odd[0]]]:,} steps, "
+            f"but it has room for {extents[odd[0], 0]:,}"
+        )
+    extents[:, 0] = lengths[rows]
+    return rows, extents
+
+
+def _episodes_across_rows(
+    column: Column, extents: Indices, lengths: Indices | None
+) -> tuple[Indices, Indices]:
+    ends = column.file_ends()
+    if lengths is not None:
+        if lengths.sum() != column.length:
+            raise ValueError(
+                f"lengths must have an entry for each of the {column.length:,} samples or add up "
+                f"to that, but its {len(lengths):,} entries add up to {lengths.sum():,}"
+            )
+        ends = np.union1d(ends, lengths.cumsum())
+    extents = np.repeat(extents[:1], len(ends), axis=0)
+    extents[:, 0] = np.diff(ends, prepend=0)
+    return ends - extents[:, 0], extents
