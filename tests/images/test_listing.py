@@ -31,6 +31,8 @@ def test_classes_and_order_are_torchvisions(tmp_path):
         assert isinstance(ours, torchvision.datasets.ImageFolder)
         for name in ("classes", "class_to_idx", "samples", "imgs", "targets", "root"):
             assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.samples[1::2] + ours.samples[:1] == theirs.samples[1::2] + theirs.samples[:1]
+    assert ours.samples + ours.samples == theirs.samples * 2
     assert [ours[n][1] for n in range(len(ours))] == theirs.targets
     assert ours[-1][1] == ours[np.int64(len(ours) - 1)][1] == ours[torch.tensor(-1)][1] == 2
     with pytest.raises(IndexError):

@@ -108,8 +108,9 @@ def test_stopping_below_the_crop_changes_no_pixel(tmp_path, subsampling, progres
     (tmp_path / "a").mkdir()
     options = {"subsampling": subsampling, "progressive": progressive, "quality": 95}
     photograph((333, 411), seed=2).save(tmp_path / "a/1.jpg", **options)
-    known = feedline.ImageFolder(tmp_path)
+    known = feedline.ImageFolder(tmp_path, v1.CenterCrop(9))
     known[0]
+    assert known._decoder.picture(known.samples[0][0], 0).intact
     for seed in range(60):
         mode = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.LANCZOS][seed % 2]
         resized = v1.RandomResizedCrop([8, 30, 60, 300][seed // 2 % 4], interpolation=mode)

@@ -11,10 +11,10 @@ import numpy as np
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader
 
-from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, Indices
 from feedline.sources.images.decoding import MAX_PIXELS
 from feedline.sources.images.pipeline import Shape, Transform
+from feedline.sources.images.samples import Samples
 from feedline.sources.images.source import PictureSource
 from feedline.sources.listing import some_of
 
@@ -82,7 +82,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         datasets.ImageFolder.__init__(
             self, root, transform, target_transform, loader, is_valid_file, allow_empty
         )
-        self.samples = self.imgs = PackedList(self.samples)
+        self.samples = self.imgs = Samples(self.samples)
         self.batch_transform = batch_transform
         self._prepare(Shape(), [False], cache, max_pixels, exif_transpose)
 

@@ -61,7 +61,7 @@ class Jpeg(Picture):
 
     #: Whether these very bytes were once decoded to their end without a warning.
     intact = False
-    #: Called when that has happened.
+    #: Called when that has happened, and stopping early would have saved time.
     on_intact: Callable[[], object] | None = None
 
     def __init__(self, path: str, data: bytes) -> None:
@@ -120,7 +120,7 @@ class Jpeg(Picture):
             if _is_damage(str(error), self._data):
                 raise unreadable(self._path, f"it is truncated or corrupt ({error})") from None
             return None
-        if self.on_intact is not None:
+        if self.on_intact is not None and rows < self.height:
             self.on_intact()
         if is_cmyk:  # Pillow takes all CMYK to be inverted, as Photoshop writes it.
             inks = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes(), "raw", "CMYK;I")
