@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from feedline import torch_private
+from feedline import integrations, torch_private
 from feedline.engine.engine import Engine, needs_torch_iterator
 from feedline.engine.epochs import Epochs
 from feedline.options import AutoWorkers, Options
@@ -128,6 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             schedule.seed = schedule.seed if options.seed is None else options.seed
         self._engine = Engine(schedule)
         self._engine.check(self, options)
+        integrations.adapt(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":

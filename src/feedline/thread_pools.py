@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 import threadpoolctl
 import torch
 
+_OPENBLAS_COUNT = "blas_cpu_number"
+
 
 @functools.lru_cache(maxsize=1)
 def _blas_libraries(modules_imported: int) -> list[Any]:
@@ -19,11 +22,24 @@ def _blas_libraries(modules_imported: int) -> list[Any]:
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(blas: Any, count: int) -> None:
+    # After a fork, OpenBLAS's own setter starts all its threads, which then spin for 0.1 s.
+    if getattr(blas, "threading_layer", "") == "pthreads" and hasattr(blas.dynlib, _OPENBLAS_COUNT):
+        ctypes.c_int.in_dll(blas.dynlib, _OPENBLAS_COUNT).value = count
+    else:
+        blas.set_num_threads(count)
+
+
+def find_libraries() -> None:
+    """Call before forking, so that each worker need not look."""
+    _blas_libraries(len(sys.modules))
+
+
 def _limit_blas() -> list[tuple[Any, int]]:
     counts = [(blas, blas.get_num_threads()) for blas in _blas_libraries(len(sys.modules))]
     changed = [(blas, count) for blas, count in counts if count != 1]
     for blas, _ in changed:
-        blas.set_num_threads(1)
+        _set_threads(blas, 1)
     return changed
 
 
@@ -46,4 +62,4 @@ def as_in_seeded_worker() -> Iterator[None]:
     finally:
         torch.set_num_threads(torch_threads)
         for blas, count in changed:
-            blas.set_num_threads(count)
+            _set_threads(blas, count)

@@ -21,6 +21,7 @@ from feedline.plan.schedule import Cursor
 from feedline.stats import TRAINER, Span, Stats
 
 _NOTED_WAIT_S = 0.0005
+_CHECKUP_INTERVAL_S = 1.0
 _profiler_running = torch_private.profiler_running
 
 
@@ -44,6 +45,7 @@ class EpochIterator(torch_private.BaseIterator):
         self._stats.wait_s += self._last - began
         self._stats.loop_s += self._last - began
         self._stats.first_batch_s = None
+        self._checkup_due = 0.0
 
     def own_session(self) -> None:
         weakref.finalize(self, self._session.close)
@@ -86,6 +88,8 @@ class EpochIterator(torch_private.BaseIterator):
         session, stats = self._session, self._stats
         if session.has_workers:
             self._check_workers()
+        if stats.observer is not None:
+            stats.observer.asked()
         start = perf_counter()
         try:
             self._feed.fill(self._ready)
@@ -101,8 +105,13 @@ class EpochIterator(torch_private.BaseIterator):
         self._last = end
         if end - start > _NOTED_WAIT_S:
             stats.spans.append(Span(TRAINER, start, end))
-        if stats.first_batch_s is None:
-            stats.first_batch_s = end - self._began
+        if stats.observer is not None:
+            stats.observer.answered()
+        if end > self._checkup_due:
+            self._checkup_due = end + _CHECKUP_INTERVAL_S
+            if stats.first_batch_s is None:
+                stats.first_batch_s = end - self._began
+            stats.checkup()
         if self._ready:
             return True
         self._ended = True

@@ -31,6 +31,12 @@ class _MapFeed(PoolFeed):
         self._exhausted = run is None or self._order.taken == self._order.cursor.total
         return run
 
+    def _per_task(self, each: int) -> int:
+        total = self._order.cursor.total
+        if self._threads > 1 or total is None or self._exhausted:
+            return each
+        return pacing.near_the_end(each, total - self._order.taken, self._line.pool.size)
+
     def _handed_over(self) -> int:
         return self._next
 
@@ -104,8 +110,8 @@ class MatchingFeed(_MapFeed):
         each = pacing.batches_per_task(line.estimate, self._threads) if self._run_ahead else 1
         self._submit_backlog()
         if each > 1 and not self._backlog:
-            count = each * workers
-            window = self._handed_over() + max(2, self._prefetch) * count
+            count = self._per_task(each) * workers
+            window = self._handed_over() + max(2, self._prefetch) * each * workers
             while (
                 order.taken + count <= window
                 and line.room() >= count
@@ -181,7 +187,7 @@ class SeededFeed(_MapFeed):
         while (room := min(window - line.in_flight, line.room())) > 0:
             if room < each and line.in_flight:
                 break
-            run = self._take(min(each, room))
+            run = self._take(min(self._per_task(each), room))
             if run is None:
                 break
             line.submit(run, None, parts if run.spares is None else 1)

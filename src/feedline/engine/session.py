@@ -87,7 +87,7 @@ class Session:
         self.stage = stage_for(loader)
         self.closed = self.has_workers = False
         resources.stats.mode = "matching" if seed is None else "seeded"
-        resources.stats.workers = 0
+        resources.stats.workers, resources.stats.auto = 0, options.auto
         resources.sessions.add(self)
 
     def _announce(self, loader: DataLoader[Any], cursor: Cursor) -> int | None:
@@ -203,10 +203,14 @@ class Session:
             line = self._get_line(any_worker=True, blind_batches=1 if divisible else self._workers)
             return SeededFeed(line, order, recipe.threads, self._prefetch, divisible)
 
-        local = options.auto and fetcher.pure and divisible and not options.cluster
-        if local and self._line is None and not (recipe.worker_init_fn or self._timeout_s):
-            if not self._resources.monitor.needs_workers:
-                return TrialFeed(fetcher, order, self._tally, on_workers)
+        if (
+            options.auto
+            and fetcher.pure
+            and divisible
+            and not (options.cluster or recipe.worker_init_fn or self._timeout_s)
+            and not (self.has_workers or self._resources.monitor.needs_workers)
+        ):
+            return TrialFeed(fetcher, order, self._tally, on_workers)
         return on_workers()
 
     def _get_line(self, any_worker: bool, blind_batches: int) -> Line:

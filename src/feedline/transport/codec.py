@@ -104,6 +104,7 @@ def pack(batches: Sequence[Any]) -> tuple[str, Any]:
     """Many small raw batches as a few arrays, which costs far less than pickling each tensor."""
     first, count = batches[0], len(batches)
     kind = type(first)
+    is_fields = kind is list and first and not is_text_column(first)
     if count > 1 and all(type(batch) is kind for batch in batches):
         if kind is np.ndarray:
             if first.ndim and len({(batch.dtype, batch.shape) for batch in batches}) == 1:
@@ -112,16 +113,17 @@ def pack(batches: Sequence[Any]) -> tuple[str, Any]:
             names = list(first)
             if all(list(batch) == names for batch in batches):
                 return "dict", {name: pack([batch[name] for batch in batches]) for name in names}
-        elif kind is list and not is_text_column(first):
-            if first and len(set(map(len, batches))) == 1:
-                return "list", [pack(column) for column in zip(*batches, strict=True)]
+        elif is_fields and len(set(map(len, batches))) == 1:
+            return "list", [pack(column) for column in zip(*batches, strict=True)]
     return "each", list(map(to_tensors, batches))
 
 
 def unpack(packed: tuple[str, Any]) -> Sequence[Any]:
     form, content = packed
     if form == "stacked":
-        return [torch.from_numpy(row.copy()) for row in content]
+        # A kept row keeps all the others, which is harmless only while they are few bytes.
+        rows = content if content.nbytes <= LARGE_BYTES else map(np.ndarray.copy, content)
+        return list(map(torch.from_numpy, rows))
     if form == "dict":
         batches: list[dict[Any, Any]] = []
         for name, column in content.items():

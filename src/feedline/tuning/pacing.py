@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from feedline.fetch.collate import LARGE_BYTES
 from feedline.fetch.work import Cost
 
-# A message costs about 0.1 ms on each side; these keep that to a few percent.
-_TASK_S = 0.003
+# A message costs about 0.2 ms on each side; these keep that to a few percent.
+_TASK_S = 0.01
 _PART_S = 0.01
-_TASK_BYTES = 1 << 20
-_MOST_BATCHES_PER_TASK = 512
+_TASK_BYTES = 2 << 20
+_MOST_BATCHES_PER_TASK = 1024
 # Batches beyond the few that keep the workers busy only smooth out slow samples.
 _SMOOTHING_BYTES = 256 << 20
 _PART_BYTES = 4 << 20
@@ -48,6 +48,11 @@ def batches_per_task(batch: Estimate, threads: int) -> int:
         return 1
     most = min(_TASK_S / max(batch.seconds, 1e-9), _TASK_BYTES / max(batch.bytes, 1))
     return max(1, min(int(most), _MOST_BATCHES_PER_TASK))
+
+
+def near_the_end(each: int, left: int, workers: int) -> int:
+    """Smaller tasks for an epoch's last batches, so that all workers finish together."""
+    return max(1, min(each, max(each // 8, left // (2 * workers))))
 
 
 def parts_per_batch(batch: Estimate, workers: int, tuning: bool) -> int:

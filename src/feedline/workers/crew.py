@@ -6,7 +6,6 @@ and are sent the dataset anew each time.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import multiprocessing.util
 import os
@@ -68,13 +67,12 @@ class Crew:
             self._close_launcher = multiprocessing.util.Finalize(
                 self, self._launcher.close, exitpriority=10
             )
-        # Limiting OpenBLAS after a fork would start all its threads in every worker.
-        limited = self.forks and recipe.seeded
-        with thread_pools.as_in_seeded_worker() if limited else contextlib.nullcontext():
-            for _ in range(count):
-                self.hire(count)
-            if self.forks and may_grow:
-                self.launcher.freeze()
+        if self.forks and recipe.seeded:
+            thread_pools.find_libraries()
+        for _ in range(count):
+            self.hire(count)
+        if self.forks and may_grow:
+            self.launcher.freeze()
 
     def _discard_unfit(self, inheritance: Inheritance, shared_queue: bool) -> None:
         if self._launcher is None:

@@ -57,16 +57,21 @@ class Outbox(Sink):
             outcome.detached(self._place)
         try:
             if type(outcome) is not Raw:
-                return SINGLE, codec.encode(outcome, self._writer)
+                return SINGLE, self._pickle(outcome)
             if self._part:
-                return PART, codec.encode(self._part.part(outcome.batch), self._writer)
-            return PACKED, codec.encode(codec.pack([outcome.batch]), self._writer)
+                return PART, self._pickle(self._part.part(outcome.batch))
+            return PACKED, self._pickle(codec.pack([outcome.batch]))
         except Exception as error:
             keys = self._task.run.keys[number]
             stream = isinstance(self._fetcher, StreamFetcher)
             batch = "a batch of the stream" if stream else f"the batch of indices {describe(keys)}"
             failure = Failure(error, f"pickling {batch}").detached(self._place)
-            return SINGLE, codec.encode(failure, self._writer)
+            return SINGLE, self._pickle(failure)
+
+    def _pickle(self, value: Any) -> codec.Encoded:
+        if self._part:  # Other workers write to the same segment.
+            return codec.Encoded(codec.dumps(value), [])
+        return codec.encode(value, self._writer)
 
     def _take_items(self, count: int) -> list[tuple[int, Any]]:
         outcomes, first = self.outcomes[:count], self.sent
@@ -76,7 +81,7 @@ class Outbox(Sink):
         if count > 1 and all(type(outcome) is Raw for outcome in outcomes):
             try:
                 packed = codec.pack([outcome.batch for outcome in outcomes])
-                items = [(PACKED, codec.encode(packed, self._writer))]
+                items = [(PACKED, self._pickle(packed))]
             except (pickle.PicklingError, TypeError, AttributeError):
                 pass  # One by one, the error finds its batch.
         items = items or [

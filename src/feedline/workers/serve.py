@@ -93,12 +93,19 @@ def main(link: Link, inheritance: Inheritance) -> None:
     _Worker(link, inheritance, board).serve()
 
 
+def _seed_torch(seed: int) -> None:
+    # `manual_seed` formats the whole stack for each kind of device: 7 ms, after a fork.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", sys.maxsize), 0
+    torch.manual_seed(seed)
+    sys.tracebacklimit = limit
+
+
 def _start_as_torch_does(recipe: Recipe, setup: Setup) -> None:
     base_seed = mix(recipe.seed, recipe.epoch) >> 2 if recipe.seeded else recipe.seed
     seed = base_seed + setup.worker_id
     thread_pools.limit_in_worker(recipe.seeded)
     random.seed(seed)
-    torch.manual_seed(seed)
+    _seed_torch(seed)
     np.random.seed(torch_private.numpy_worker_seed(base_seed, setup.worker_id))
     torch_private.set_worker_info(setup.worker_id, setup.num_workers, seed, recipe.dataset)
 
