@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import pickle
@@ -41,6 +42,8 @@ class Stream(NamedTuple):
     seed: Callable[[int], object]  # Takes 64 bits.
     get: Callable[[], Any]
     set: Callable[[Any], object]
+    #: Like `get`, but only to compare, and safe while another thread draws.
+    look: Callable[[], Any] | None = None
 
 
 def torch_stream(generator: torch.Generator) -> Stream:
@@ -48,21 +51,39 @@ def torch_stream(generator: torch.Generator) -> Stream:
         generator.manual_seed,
         lambda: generator.get_state().numpy(),
         lambda state: generator.set_state(torch.from_numpy(state)),
+        lambda: generator.get_state().numpy().tobytes(),
     )
 
 
 def _python_stream(generator: Any) -> Stream:
-    return Stream(generator.seed, generator.getstate, generator.setstate)
+    return Stream(generator.seed, generator.getstate, generator.setstate, generator.getstate)
 
 
 def _legacy_numpy_stream(generator: Any) -> Stream:
-    get_state = functools.partial(generator.get_state, legacy=False)
-    if get_state()["bit_generator"] != "MT19937":  # `seed` refuses the others.
-        return _numpy_stream(generator._bit_generator)._replace(
-            get=get_state, set=generator.set_state
-        )
+    bits = generator._bit_generator
+    if type(bits) is not np.random.MT19937:  # `seed` refuses the others.
+        get_state = functools.partial(generator.get_state, legacy=False)
+        return _numpy_stream(bits)._replace(get=get_state, set=generator.set_state)
+    # `get_state` and `set_state` take 20 us each. The C state is 624 words and a position.
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address))
     reseed = generator.seed
-    return Stream(lambda seed: reseed(seed >> 32), get_state, generator.set_state)
+
+    def restore(state: Any) -> None:
+        saved, spare_normal = state
+        if spare_normal is None:
+            reseed(0)  # It drops the normal number that is left over from the last pair.
+            words[:] = saved
+        else:
+            generator.set_state(("MT19937", saved[:-1], int(saved[-1]), 1, spare_normal))
+
+    def save() -> Any:
+        saved = words.copy()
+        normal = generator.standard_normal()
+        state = (saved, normal if words.tobytes() == saved.tobytes() else None)
+        restore(state)
+        return state
+
+    return Stream(lambda seed: reseed(seed >> 32), save, restore, words.tobytes)
 
 
 def _numpy_stream(bits: np.random.BitGenerator) -> Stream:
@@ -103,9 +124,9 @@ class Generators:
         for stream, state in zip(self.streams, states, strict=True):
             stream.set(state)
 
-    def fingerprint(self) -> bytes:
+    def fingerprint(self) -> list[Any]:
         """Differs from an earlier one if any generator was drawn from or seeded in between."""
-        return pickle.dumps(self.save())
+        return [look() if look else pickle.dumps(get()) for _, get, _, look in self.streams]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:

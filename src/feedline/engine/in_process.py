@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
+
+import numpy as np
+import torch
 
 from feedline import thread_pools
 from feedline.engine.feed import Feed
@@ -22,7 +26,8 @@ from feedline.sample_rng import current
 from feedline.tuning import pacing
 
 _PREPARED_BATCHES = 512
-_LONGEST_RUN_S = 0.01
+_MOST_BATCHES_AHEAD = 64
+_IMMUTABLE = (str, bytes, int, float, type(None))
 # Reading a batch for longer than this is worth a message to a worker and back.
 WORTH_A_WORKER_S = 500e-6
 _TRIAL_S = 0.05
@@ -109,7 +114,7 @@ class TrialFeed(LazyFeed):
             if self._loaded > 1:
                 self._spent_s, self._loaded = 0.0, 0
         self._count = (
-            min(4 * self._count, _PREPARED_BATCHES, int(_LONGEST_RUN_S / batch_s) + 1)
+            min(4 * self._count, _PREPARED_BATCHES, int(pacing.TASK_S / batch_s) + 1)
             if batch_s
             else 1
         )
@@ -120,10 +125,38 @@ class TrialFeed(LazyFeed):
             self._workers.abandon()
 
 
+def _addresses(value: Any) -> Iterator[int]:
+    """Where a batch's mutable parts are."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        yield value.data_ptr() or id(value)
+    elif isinstance(value, np.ndarray):
+        yield value.ctypes.data
+    elif isinstance(value, (list, tuple, Mapping)):
+        if value and not isinstance(value, tuple):
+            yield id(value)
+        items = list(value.values()) if isinstance(value, Mapping) else value
+        if items and not all(isinstance(item, _IMMUTABLE) for item in items[:8]):
+            yield from itertools.chain.from_iterable(map(_addresses, items))
+    elif not isinstance(value, _IMMUTABLE):
+        yield id(value)
+        yield from _addresses(
+            tuple(
+                v
+                for v in getattr(value, "__dict__", {}).values()
+                if isinstance(v, (torch.Tensor, np.ndarray))
+            )
+        )
+
+
+def _overlap(batches: list[Any]) -> bool:
+    addresses = [address for batch in batches for address in set(_addresses(batch))]
+    return len(set(addresses)) < len(addresses)
+
+
 class _TimedSink(Sink):
     def __init__(self) -> None:
         super().__init__()
-        self._deadline = perf_counter() + _LONGEST_RUN_S
+        self._deadline = perf_counter() + 2 * pacing.TASK_S
 
     def add(self, outcome: Any) -> bool:
         self.outcomes.append(outcome)
@@ -137,29 +170,37 @@ class SeededLocalFeed(Feed):
         self._fetcher, self._order, self._tally = fetcher, order, tally
         self._estimate = pacing.Estimate()
         self._rest: Run | None = None
+        self._several = fetcher.recipe.seeded
         self._pulls = 0
 
     def fill(self, ready: deque[Any]) -> None:
-        fetcher, order, recipe = self._fetcher, self._order, self._fetcher.recipe
-        # A user's collate_fn may return the same buffer each time.
-        several = recipe.seeded and (fetcher.divisible or recipe.threads > 1)
-        run = self._rest or order.take(
-            pacing.batches_per_task(self._estimate, recipe.threads) if several else 1
-        )
+        fetcher, order, threads = self._fetcher, self._order, self._fetcher.recipe.threads
+        count = 1
+        if self._several:
+            count = min(pacing.batches_per_task(self._estimate, threads), _MOST_BATCHES_AHEAD)
+        run = self._rest or order.take(count)
         self._pulls += 1
         if self._pulls > order.runs_out_after:
             order.run_out()
         if run is None:
             return
-        fetcher.cost, sink = Cost(), _TimedSink()
-        fetcher.prepare(run.cut(slice(1)))  # It finds the generators to preserve.
-        with _as_a_worker(fetcher) if recipe.seeded else contextlib.nullcontext():
-            fetcher.load_run(run, sink)
-        done = len(sink.outcomes)
+        outcomes = self._load(run.cut(slice(count)))
+        if len(outcomes) > 1 and not fetcher.divisible and _overlap(outcomes):
+            self._several = False  # The user's code fills the same buffer for each batch.
+            outcomes = self._load(run.cut(slice(1)))
+        done = len(outcomes)
         self._rest = run.cut(slice(done, None)) if done < len(run.numbers) else None
-        ready.extend(sink.outcomes)
+        ready.extend(outcomes)
         self._estimate.update(fetcher.cost)
         self._tally.add(fetcher.cost, run.epoch)
+
+    def _load(self, run: Run) -> list[Any]:
+        fetcher, sink = self._fetcher, _TimedSink()
+        fetcher.cost = Cost()
+        fetcher.enter(run)
+        with _as_a_worker(fetcher) if fetcher.recipe.seeded else contextlib.nullcontext():
+            fetcher.load_run(run, sink)
+        return sink.outcomes
 
 
 class LocalStreamFeed(Feed):

@@ -16,7 +16,7 @@ from feedline import torch_private
 from feedline.engine.feed import Feed
 from feedline.engine.line import LoaderTimeout
 from feedline.engine.session import Session
-from feedline.fetch.work import Failure
+from feedline.fetch.work import Deferred, Failure
 from feedline.plan.schedule import Cursor
 from feedline.stats import TRAINER, Span, Stats
 
@@ -68,6 +68,8 @@ class EpochIterator(torch_private.BaseIterator):
         batch = ready.popleft()
         self._cursor.delivered += 1
         self._stats.batches += 1
+        if type(batch) is Deferred:
+            batch = batch.next()
         if type(batch) is Failure:
             try:
                 batch.throw()

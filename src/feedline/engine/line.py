@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline.engine.stages import Stage
 from feedline.engine.tally import Tally
-from feedline.fetch.work import Failure, Run
+from feedline.fetch.work import Deferred, Failure, Run
 from feedline.stats import Decision, Span
 from feedline.tuning.monitor import Monitor
 from feedline.tuning.pacing import Estimate
@@ -87,7 +87,8 @@ class Line:
                     self.monitor.note(cost, span)
             if self._stage is not None and self.estimate.bytes >= _STAGED_EARLY_BYTES:
                 outcomes = [
-                    o if isinstance(o, (Failure, type)) else self._stage.start(o) for o in outcomes
+                    o if isinstance(o, (Failure, Deferred, type)) else self._stage.start(o)
+                    for o in outcomes
                 ]
             self.inboxes[epoch].update(zip(numbers, outcomes, strict=True))
             for number, note in zip(numbers, notes, strict=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from torch.utils.data import Subset
 
-from feedline.fetch.collate import RowPlacer
+from feedline.fetch.collate import RowPlacer, to_tensors
 from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
 from feedline.fetch.seeding import Seeder
 from feedline.fetch.stock_datasets import (
@@ -21,7 +22,7 @@ from feedline.fetch.stock_datasets import (
     needs_getitems,
 )
 from feedline.fetch.substitutes import candidates
-from feedline.fetch.work import Failure, Recipe, Run, Skipped, describe, name_sample
+from feedline.fetch.work import Failure, Raw, Recipe, Run, Skipped, describe, name_sample
 from feedline.protocol import BatchContext, Indices
 
 # For faster samples, timing and placing each one would cost more than a few percent.
@@ -37,6 +38,14 @@ class _Context(BatchContext):
 
     def rows(self, count: int) -> Iterator[int]:
         return self._fetcher.each_row(self._indices.tolist())
+
+
+def _declining_on_error(read: Callable[[Indices, BatchContext], Any]) -> Callable[..., Any]:
+    def attempt(indices: Indices, context: BatchContext) -> Any:
+        with contextlib.suppress(Exception):  # Reading one by one finds the sample to replace.
+            return read(indices, context)
+
+    return attempt
 
 
 class MapFetcher(Fetcher):
@@ -58,12 +67,17 @@ class MapFetcher(Fetcher):
         )
         if recipe.batched and not self._getitems:
             self.batch_transform = batch_transform_of(dataset)
-        self._reads_batches = self._source is not None and self.default_collation
+        self._read_batch: Callable[[Indices, BatchContext], Any] | None = None
+        if self._source is not None and self.default_collation:
+            read = self._source.read_batch
+            self._read_batch = _declining_on_error(read) if recipe.skip_errors else read
         self.divisible = self.default_collation and not (self._getitems or self.batch_transform)
         self.pure = self.divisible and self._source is not None and self._source.pure
 
-    def _enter_epoch(self, run: Run) -> None:
+    def enter(self, run: Run) -> None:
         recipe = self.recipe
+        if run.epoch == self.epoch and run.told == self._told:
+            return
         if self.begin(run):
             self._look_at_dataset()
         if (recipe.seeded and not self.pure) or recipe.threads > 1:
@@ -73,8 +87,7 @@ class MapFetcher(Fetcher):
 
     def prepare(self, run: Run) -> Sequence[Any]:
         """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
-        if run.epoch != self.epoch or run.told != self._told:
-            self._enter_epoch(run)
+        self.enter(run)
         self._run = run
         keys = run.keys
         if self._source is None:
@@ -125,14 +138,14 @@ class MapFetcher(Fetcher):
         cost.batches += 1
         start = perf_counter()
         try:
-            if self._reads_batches and type(keys) is np.ndarray:
-                raw = self._read_batch(keys)
+            if self._read_batch is not None and type(keys) is np.ndarray:
+                raw = self._read_batch(keys, _Context(self, keys))
                 if raw is not None:
                     cost.samples += len(keys)
                     cost.fetch_s += perf_counter() - start
                     if self.batch_transform:
                         return self._transform(raw, keys)
-                    return self.finish(raw)
+                    return Raw(raw) if self.in_worker else to_tensors(raw)
             if self.recipe.batched:
                 samples = self._read_samples(keys)
                 count = len(keys) if hasattr(keys, "__len__") else 1
@@ -185,15 +198,6 @@ class MapFetcher(Fetcher):
             if seeder is not None and seeder.probing:
                 seeder.probed(seconds)
         held[ROW] = NO_ROW
-
-    def _read_batch(self, indices: Indices) -> Any:
-        assert self._source is not None
-        try:
-            return self._source.read_batch(indices, _Context(self, indices))
-        except Exception:
-            if self.recipe.skip_errors:
-                return None  # Reading one by one finds the sample to replace.
-            raise
 
     def _read_samples(self, keys: Any) -> Any:
         recipe = self.recipe

@@ -72,7 +72,7 @@ class Seeder:
         #: None until the first run has shown whether samples draw.
         self.needed: bool | None = None
         self.peeked = False
-        self._mark = b""
+        self._mark: list[Any] = []
         self._probes_s: list[float] = []
 
     def sample_key(self, position: int, key: Any) -> int:

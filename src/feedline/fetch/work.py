@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import reprlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -161,6 +161,18 @@ class Failure:
             raise self.error
         finally:
             self.error = None  # The traceback refers to this frame.
+
+
+class Deferred:
+    """Stands for each of several outcomes, which are built in turn as the loop gets to them.
+
+    Thousands of small objects made at once would miss the cache and set off full collections.
+    """
+
+    __slots__ = ("next",)
+
+    def __init__(self, outcomes: Iterator[Any]) -> None:
+        self.next = outcomes.__next__
 
 
 class Raw:

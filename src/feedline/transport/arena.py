@@ -25,6 +25,7 @@ from feedline.system.segment import Address, Segment
 _ALIGNMENT = 64
 _MOST_GIFTS = 16_000  # Each is a mapping, of which Linux allows 65,530 by default.
 _WORTH_KEEPING_BYTES = 1 << 20
+_SMALL_ARRAYS_BYTES = 3 << 20  # Large arrays are prefaulted one by one.
 _CHECKED_BYTES = 64 << 20
 _NOTHING = np.empty(0, np.uint8)
 
@@ -50,8 +51,11 @@ class Region:
             self.mapping = self.segment.map(max(size, self.segment.size))
         return self.mapping
 
-    def lease(self) -> NDArray[np.uint8]:
-        lease = _Lease(self.mapping)
+    def lease(self, size: int) -> NDArray[np.uint8]:
+        """At least the first `size` bytes. The segment is not reused while a view of them lives."""
+        if not size:
+            return _NOTHING
+        lease = _Lease(self.map(size))
         self._leases.append(weakref.ref(lease))
         return np.asarray(lease)
 
@@ -199,7 +203,8 @@ class Writer:
             if more > 0:
                 region.segment.grow(end if self._exact else end + end // 2)
             region.map(end)
-        view = region.lease()
+            host.prefault(region.mapping[:_SMALL_ARRAYS_BYTES])
+        view = region.lease(end)
         self._views.append((view.ctypes.data, view))
         self._mapped = view.size
 
@@ -211,16 +216,18 @@ class Writer:
         host.prefault(memory)
         return np.ndarray(shape, dtype, memory)
 
-    def place(self, data: NDArray[np.uint8]) -> int:
+    def place(self, data: memoryview) -> int:
         """The offset of these bytes in the segment, after copying them there if need be."""
-        address = data.ctypes.data
-        for start, view in self._views:
-            if start <= address < start + view.size:
-                return address - start
-        offset, memory = self.reserve(data.size)
-        if data.size >= LARGE_BYTES:
+        large = data.nbytes >= LARGE_BYTES
+        if large:
+            address = np.frombuffer(data, np.uint8).ctypes.data
+            for start, view in self._views:
+                if start <= address < start + view.size:
+                    return address - start
+        offset, memory = self.reserve(data.nbytes)
+        if large:
             host.prefault(memory)
-        memory[:] = data
+        memory.data[:] = data
         return offset
 
     def finish(self) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from numpy.typing import NDArray
 
 from feedline.fetch.collate import LARGE_BYTES, is_plain, is_text_column, to_tensors
 from feedline.transport import pickling
-from feedline.transport.arena import Region, Writer
+from feedline.transport.arena import Writer
 
 _INLINE_BYTES = 2 << 10
-_LONGEST_INLINE_PICKLE_BYTES = 16 << 10
+_LONGEST_INLINE_PICKLE_BYTES = 4 << 10
 # An array this many times smaller than its batch's largest is copied, so that keeping it does
 # not keep the segment.
 _MINOR_SHARE = 8
@@ -25,14 +26,8 @@ _MINOR_SHARE = 8
 Span = tuple[int, int]  # An offset in a segment, and a size.
 
 
-class Encoded(NamedTuple):
-    pickled: bytes | Span
-    buffers: list[Span]
-
-    @property
-    def size(self) -> int:
-        own = len(self.pickled) if isinstance(self.pickled, bytes) else self.pickled[1]
-        return own + sum(size for _, size in self.buffers)
+#: A pickle, or where it is, and where its out-of-band buffers are.
+Encoded = tuple[Any, list[Span]]
 
 
 class _Pickler(pickle.Pickler):
@@ -60,44 +55,38 @@ def dumps(value: Any) -> bytes:
 
 def encode(value: Any, writer: Writer) -> Encoded:
     """A snapshot: later changes to the value's own memory do not reach it."""
-    buffers: list[Span] = []
+    spans: list[Span] = []
+    place = writer.place
 
-    def place(buffer: pickle.PickleBuffer) -> bool:
+    def set_aside(buffer: pickle.PickleBuffer) -> bool:
         data = buffer.raw()
         if data.nbytes < _INLINE_BYTES:
             return True
-        buffers.append((writer.place(np.frombuffer(data, np.uint8)), data.nbytes))
+        spans.append((place(data), data.nbytes))
         return False
 
     file = io.BytesIO()
-    _Pickler(file, 5, buffer_callback=place).dump(value)
+    _Pickler(file, 5, buffer_callback=set_aside).dump(value)
     pickled = file.getvalue()
     if len(pickled) > _LONGEST_INLINE_PICKLE_BYTES:
-        return Encoded((writer.place(np.frombuffer(pickled, np.uint8)), len(pickled)), buffers)
-    return Encoded(pickled, buffers)
+        return (place(memoryview(pickled)), len(pickled)), spans
+    return pickled, spans
 
 
-def cut_out(region: Region, spans: Sequence[Span], lease: bool) -> list[NDArray[np.uint8]]:
-    """The spans' bytes: views that lease the region if they are large and may, else copies."""
-    if not spans:
-        return []
-    mapping = region.map(max(offset + size for offset, size in spans))
-    largest = max(size for _, size in spans)
-    if not lease or largest < LARGE_BYTES:
-        return [mapping[offset : offset + size].copy() for offset, size in spans]
-    leased, least = region.lease(), max(LARGE_BYTES, largest // _MINOR_SHARE)
-    return [
-        leased[offset : offset + size] if size >= least else mapping[offset : offset + size].copy()
-        for offset, size in spans
-    ]
+def cut_out(memory: NDArray[np.uint8], spans: Sequence[Span], copy: bool) -> list[Any]:
+    """The spans' bytes: views for the large ones unless `copy`, and copies for the rest."""
+    pieces = [memory[offset : offset + size] for offset, size in spans]
+    if copy:
+        return list(map(np.ndarray.copy, pieces))
+    least = max(LARGE_BYTES, max(map(len, pieces), default=0) // _MINOR_SHARE)
+    return [piece if len(piece) >= least else piece.copy() for piece in pieces]
 
 
-def decode(encoded: Encoded, region: Region, lease: bool) -> Any:
-    pickled: Any = encoded.pickled
+def decode(encoded: Encoded, memory: NDArray[np.uint8], copy: bool) -> Any:
+    pickled, spans = encoded
     if not isinstance(pickled, bytes):
-        offset, size = pickled
-        pickled = region.map(offset + size)[offset : offset + size].data
-    return pickle.loads(pickled, buffers=cut_out(region, encoded.buffers, lease))
+        pickled = memory[pickled[0] : pickled[0] + pickled[1]].data
+    return pickle.loads(pickled, buffers=cut_out(memory, spans, copy))
 
 
 def pack(batches: Sequence[Any]) -> tuple[str, Any]:
@@ -118,20 +107,15 @@ def pack(batches: Sequence[Any]) -> tuple[str, Any]:
     return "each", list(map(to_tensors, batches))
 
 
-def unpack(packed: tuple[str, Any]) -> Sequence[Any]:
+def unpack(packed: tuple[str, Any]) -> Iterator[Any]:
     form, content = packed
     if form == "stacked":
         # A kept row keeps all the others, which is harmless only while they are few bytes.
-        rows = content if content.nbytes <= LARGE_BYTES else map(np.ndarray.copy, content)
-        return list(map(torch.from_numpy, rows))
+        small = content.nbytes < LARGE_BYTES
+        return map(torch.from_numpy, content if small else map(np.ndarray.copy, content))
     if form == "dict":
-        batches: list[dict[Any, Any]] = []
-        for name, column in content.items():
-            values = unpack(column)
-            batches = batches or [{} for _ in values]
-            for batch, value in zip(batches, values, strict=True):
-                batch[name] = value
-        return batches
+        rows = zip(*map(unpack, content.values()), strict=True)
+        return map(dict, map(zip, itertools.repeat(list(content)), rows))
     if form == "list":
-        return list(map(list, zip(*map(unpack, content), strict=True)))
-    return content  # type: ignore[no-any-return]
+        return map(list, zip(*map(unpack, content), strict=True))
+    return iter(content)

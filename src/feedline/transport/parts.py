@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline.fetch.collate import LARGE_BYTES, concatenate, map_columns, to_tensors
 from feedline.system import host
-from feedline.transport.arena import Region, Writer
+from feedline.transport.arena import Writer
 from feedline.transport.codec import cut_out
 
 
@@ -74,12 +74,12 @@ class PartWriter:
         return Part(map_columns([raw], refer), self._slots)
 
 
-def join(parts: Sequence[Part], region: Region, lease: bool) -> Any:
+def join(parts: Sequence[Part], segment: NDArray[np.uint8], copy: bool) -> Any:
     """The finished batch. Raises `ValueError` if the parts do not fit together."""
     slots = parts[0].slots
     if any(part.slots != slots for part in parts):
         raise ValueError("the parts laid the batch out differently")
-    memory = cut_out(region, [(slot.offset, slot.size) for slot in slots], lease)
+    memory = cut_out(segment, [(slot.offset, slot.size) for slot in slots], copy)
 
     def combine(pieces: Sequence[Any]) -> Any:
         if type(pieces[0]) is not _Reference:

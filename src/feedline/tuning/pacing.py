@@ -9,7 +9,7 @@ from feedline.fetch.collate import LARGE_BYTES
 from feedline.fetch.work import Cost
 
 # A message costs about 0.2 ms on each side; these keep that to a few percent.
-_TASK_S = 0.01
+TASK_S = 0.01
 _PART_S = 0.01
 _TASK_BYTES = 2 << 20
 _MOST_BATCHES_PER_TASK = 1024
@@ -46,7 +46,7 @@ def batches_per_task(batch: Estimate, threads: int) -> int:
         return math.ceil(threads / batch.samples)
     if batch.bytes >= 2 * LARGE_BYTES:
         return 1
-    most = min(_TASK_S / max(batch.seconds, 1e-9), _TASK_BYTES / max(batch.bytes, 1))
+    most = min(TASK_S / max(batch.seconds, 1e-9), _TASK_BYTES / max(batch.bytes, 1))
     return max(1, min(int(most), _MOST_BATCHES_PER_TASK))
 
 

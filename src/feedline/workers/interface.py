@@ -12,7 +12,7 @@ class Loaded(NamedTuple):
     """News from one worker."""
 
     epoch: int
-    #: The batches that are now finished, possibly none, and for each a batch, `Failure` or `End`.
+    #: The batches that are now finished, possibly none, and an outcome for each.
     numbers: range
     outcomes: Sequence[Any]
     #: For a stream, a `Note` for each outcome.

@@ -53,10 +53,11 @@ class Task(NamedTuple):
 
 class Reply(NamedTuple):
     task: int
+    outcomes: int
     items: list[tuple[int, Any]]
+    used_bytes: int
     notes: list[Any]
     #: Only in a task's last reply, as are the fields below.
     cost: Cost | None = None
     span: tuple[float, float] = (0, 0)
-    used_bytes: int = 0
     reusable: bool = True

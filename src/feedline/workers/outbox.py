@@ -70,7 +70,7 @@ class Outbox(Sink):
 
     def _pickle(self, value: Any) -> codec.Encoded:
         if self._part:  # Other workers write to the same segment.
-            return codec.Encoded(codec.dumps(value), [])
+            return codec.dumps(value), []
         return codec.encode(value, self._writer)
 
     def _take_items(self, count: int) -> list[tuple[int, Any]]:
@@ -88,7 +88,9 @@ class Outbox(Sink):
             self._encode(outcome, number) if type(outcome) is Raw else outcome
             for number, outcome in enumerate(outcomes, first)
         ]
-        self._inline_bytes += sum(len(e.pickled) for _, e in items if type(e.pickled) is bytes)
+        self._inline_bytes += sum(
+            len(pickled) for _, (pickled, _) in items if type(pickled) is bytes
+        )
         return items
 
     def send_early(self) -> None:
@@ -98,13 +100,16 @@ class Outbox(Sink):
             if 0 < count < len(self._task.run.numbers) - self.sent and (
                 self.check is None or self.check()
             ):
-                self._channel.post((REPLY, Reply(self._task.number, self._take_items(count), [])))
+                items = self._take_items(count)
+                reply = Reply(self._task.number, count, items, self._writer.used, [])
+                self._channel.post((REPLY, reply))
 
     def send_last(self, cost: Cost) -> bool:
         """Returns whether the segment can be used again."""
         with self._lock:
             start = time.perf_counter()
-            items = self._take_items(len(self.outcomes))
+            count = len(self.outcomes)
+            items = self._take_items(count)
             end = time.perf_counter()
             cost.transfer_s += self._encoding_s + end - start
             cost.bytes = self._writer.used + self._inline_bytes
@@ -116,13 +121,10 @@ class Outbox(Sink):
             if isinstance(self._fetcher, StreamFetcher):
                 notes, self._fetcher.notes = self._fetcher.notes, []
             reusable = self._writer.finish()
-            span = (self.started, end)
-            reply = Reply(self._task.number, items, notes, cost, span, self._writer.used, reusable)
-            self._channel.send(
-                codec.dumps((REPLY, reply))
-                if notes or cost.skipped
-                else pickle.dumps((REPLY, reply))
-            )
+            used, span = self._writer.used, (self.started, end)
+            reply = Reply(self._task.number, count, items, used, notes, cost, span, reusable)
+            has_users_objects = cost.skipped or any(note.state for note in notes)
+            self._channel.send((codec.dumps if has_users_objects else pickle.dumps)((REPLY, reply)))
             return reusable
 
 

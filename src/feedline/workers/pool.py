@@ -6,6 +6,7 @@ import itertools
 import pickle
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from feedline.fetch.fetcher import BATCH, ROW
-from feedline.fetch.work import Failure, Recipe, Run, name_sample
+from feedline.fetch.work import Deferred, Failure, Recipe, Run, name_sample
 from feedline.system import host, most_open_files
 from feedline.transport import codec, parts
 from feedline.transport.arena import Arena, Region
@@ -48,6 +49,19 @@ class _Pending:
     child: Child | None = None
     split: tuple[_Split, int] | None = None
     received: int = field(default=0, init=False)
+
+
+def _decoded(items: list[tuple[int, Any]], memory: Any, copy: bool) -> Iterator[Any]:
+    def outcomes(item: tuple[int, Any]) -> Iterable[Any]:
+        form, encoded = item
+        if form == messages.PACKED:
+            return codec.unpack(codec.decode(encoded, memory, copy))
+        try:
+            return [codec.decode(encoded, memory, copy)]
+        except Exception as error:
+            return [Failure(error, "unpickling a batch that a worker sent")]
+
+    return itertools.chain.from_iterable(map(outcomes, items))
 
 
 class LocalPool:
@@ -176,29 +190,19 @@ class LocalPool:
             else:
                 child.worker_id = None
 
-    def _decode(self, item: tuple[int, Any], region: Region, lease: bool) -> Any:
-        form, encoded = item
-        value = codec.decode(encoded, region, lease)
-        return codec.unpack(value) if form == messages.PACKED else [value]
-
     def _accept(self, reply: Reply, worker: int) -> Loaded:
         pending = self._pending[reply.task]
         run, cost = pending.task.run, reply.cost
         start = time.perf_counter()
-        # Batches that share a segment are small, and it may still be growing.
-        lease = len(run.numbers) == 1 and not pending.split and self._arena.may_lease()
-        outcomes: list[Any] = []
-        for item in reply.items:
-            try:
-                outcomes += self._decode(item, pending.region, lease)
-            except Exception as error:
-                if item[0] == messages.PACKED:
-                    raise
-                number = pending.received + len(outcomes)
-                subject = f"unpickling {self._name(run, number, -1)}"
-                outcomes.append(Failure(error, subject))
-        numbers = run.numbers[pending.received : pending.received + len(outcomes)]
-        pending.received += len(outcomes)
+        numbers = run.numbers[pending.received : pending.received + reply.outcomes]
+        pending.received += reply.outcomes
+        memory = pending.region.lease(0 if pending.split else reply.used_bytes)
+        if len(run.numbers) > 1:
+            # These batches are small, and their segment may still be growing.
+            outcomes = [Deferred(_decoded(reply.items, memory, copy=True))] * reply.outcomes
+        else:
+            outcomes = list(_decoded(reply.items, memory, copy=not self._arena.may_lease()))
+        del memory
         if cost is not None:
             del self._pending[reply.task]
             if pending.split:
@@ -225,7 +229,8 @@ class LocalPool:
         outcomes: list[Any] = [failure for failure in failures if failure.fetching][:1]
         if not failures:
             try:
-                outcomes = [parts.join(split.parts, pending.region, self._arena.may_lease())]
+                memory = pending.region.lease(split.used_bytes)
+                outcomes = [parts.join(split.parts, memory, copy=not self._arena.may_lease())]
             except ValueError:
                 self._splitting = False
         self._arena.take_back(pending.region, split.used_bytes, split.reusable)
