@@ -4,15 +4,18 @@ import functools
 import importlib.util
 import time
 
+import numpy as np
 import torch
 import torchvision
+from PIL import Image
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline
 from benchmarks.contenders import CORES, feedline_loaders, torch_loaders
 from benchmarks.harness import Race, Target, generated, throughput
-from benchmarks.photographs import image_folder
+from benchmarks.photographs import image_folder, photograph
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -124,15 +127,56 @@ def peers(root, recipe, count, batch_size):
 def race(size, count, batch_size, recipe="training", suffix="jpg", ratio=1, cached_ratio=None):
     root = image_folder(size, count, suffix)
     contenders = peers(root, recipe, count, batch_size)
-    dataset = feedline.ImageFolder(root, pillow_transform(recipe))
-    contenders |= feedline_loaders(dataset, batch_size, workers=[CORES])
-    targets = [Target(f"feedline {CORES}", ratio)]
-    if cached_ratio:  # The check that comes before the timing is the first epoch.
-        cached = feedline.ImageFolder(root, pillow_transform(recipe), cache=True)
-        contenders |= feedline_loaders(cached, batch_size, [CORES], label="feedline cached")
-        targets.append(Target(f"feedline cached {CORES}", cached_ratio))
+    targets = []
+    for cache in [False, True] if cached_ratio else [False]:
+        # The check that comes before the timing is a cache's first epoch.
+        dataset = feedline.ImageFolder(root, pillow_transform(recipe), cache=cache)
+        for persistent in (False, True):
+            label = "feedline" + " cached" * cache + " persistent" * persistent
+            contenders |= feedline_loaders(
+                dataset, batch_size, [CORES], label, persistent_workers=persistent
+            )
+            targets.append(Target(f"{label} {CORES}", cached_ratio if cache else ratio))
     tolerance = {"rtol": 0, "atol": 0.25}
     return Race(contenders, targets, throughput(count), averages, "pictures/s", tolerance=tolerance)
+
+
+class Segmentation(torch.utils.data.Dataset):
+    """The usual hand-written dataset of pictures and masks."""
+
+    def __init__(self, root, count, transform):
+        self.root, self.count, self.transform = root, count, transform
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        picture = torchvision.io.decode_image(self.root / f"images/{index}.jpg", mode="RGB")
+        with Image.open(self.root / f"masks/{index}.png") as mask:
+            return self.transform((picture, tv_tensors.Mask(np.array(mask))))
+
+
+def masks(count=1024, batch_size=32):
+    def generate(root):
+        (root / "images").mkdir()
+        (root / "masks").mkdir()
+        for number in range(count):
+            picture = photograph((500, 375), number)
+            picture.save(root / f"images/{number}.jpg", quality=90)
+            regions = picture.reduce(20).quantize(21).resize(picture.size)
+            regions.save(root / f"masks/{number}.png")
+
+    def evidence(loader):
+        batches = list(loader)
+        return [torch.cat(field).float().mean() for field in zip(*batches, strict=True)]
+
+    root = generated(f"images-masks-{count}", generate)
+    transform = v2.Compose([v2.ToImage(), tensor_transform("training")])
+    dataset = feedline.ImageDataset((root / "images", root / "masks"), transform)
+    contenders = torch_loaders(Segmentation(root, count, transform), batch_size, [CORES])
+    contenders |= feedline_loaders(dataset, batch_size, [CORES])
+    targets, tolerance = [Target(f"feedline {CORES}", 1)], {"rtol": 0, "atol": 0.25}
+    return Race(contenders, targets, throughput(count), evidence, "pairs/s", tolerance=tolerance)
 
 
 def unrecognised(size, count):
@@ -187,6 +231,7 @@ WORKLOADS = {
     "randaugment": lambda: race((500, 375), 1024, 64, "randaugment"),
     "png": lambda: race((500, 375), 512, 32, suffix="png"),
     "tiny": lambda: race((32, 32), 8192, 128, "tiny", suffix="png"),
+    "masks": masks,
     "unrecognised": lambda: unrecognised((500, 375), 1024),
     "unrecognised_tiny": lambda: unrecognised((32, 32), 8192),
     "listing": listing,

@@ -5,6 +5,7 @@ import pickle
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torchvision
@@ -68,6 +69,8 @@ def test_empty_classes_and_flat_folders_are_errors_that_say_what_to_do(tmp_path)
     assert feedline.ImageFolder(tmp_path, allow_empty=True).classes == ["a", "b"]
     with pytest.raises(FileNotFoundError, match="ImageDataset"):
         feedline.ImageFolder(tmp_path / "a")
+    (tmp_path / "a/1.jpg").unlink()
+    assert len(feedline.ImageFolder(tmp_path, allow_empty=True, cache=True)) == 0
 
 
 def test_a_subclass_chooses_the_classes(tmp_path):
@@ -113,6 +116,13 @@ def test_paths_are_not_objects_that_a_worker_would_touch(tmp_path):
     tracemalloc.stop()
     assert len(dataset) == 20_000
     assert blocks < 5_000
+
+
+def test_many_datasets_do_not_use_up_descriptors(tmp_path):
+    folder_of(tmp_path)
+    before = psutil.Process().num_fds()
+    datasets = [feedline.ImageFolder(tmp_path) for _ in range(100)]
+    assert psutil.Process().num_fds() - before < 5 < len(datasets)
 
 
 def test_it_pickles(tmp_path):

@@ -1,5 +1,7 @@
 """Crops and flips follow torchvision's distributions, and show Pillow's pixels."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -110,10 +112,10 @@ def test_stopping_below_the_crop_changes_no_pixel(tmp_path, subsampling, progres
     photograph((333, 411), seed=2).save(tmp_path / "a/1.jpg", **options)
     known = feedline.ImageFolder(tmp_path, v1.CenterCrop(9))
     known[0]
-    assert known._decoder.picture(known.samples[0][0], 0).intact
+    assert known._decoder.picture(known.samples[0][0]).intact
     for seed in range(60):
         mode = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.LANCZOS][seed % 2]
         resized = v1.RandomResizedCrop([8, 30, 60, 300][seed // 2 % 4], interpolation=mode)
         known.transform = v1.RandomCrop(50) if seed % 3 == 0 else resized
-        fresh = feedline.ImageFolder(tmp_path, known.transform)
+        fresh = copy.deepcopy(known)  # A deep copy has checked no file yet.
         assert seeded(known, 0, seed)[0].tobytes() == seeded(fresh, 0, seed)[0].tobytes()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.sources import cache_budget
 from feedline.sources.images import geometry
 from feedline.sources.images.picture import Decoded, Picture
 from feedline.sources.images.views import View
@@ -54,6 +55,7 @@ class PictureCache:
 
     def __init__(self, count: int, limit: int) -> None:
         self._store = ByteStore(max(count * _SLOTS_PER_FILE, _MOST_PROBES), limit)
+        cache_budget.promise(self._store, limit)
 
     def picture(self, name: str, sizing: Sizing, load: Callable[[], Picture]) -> Picture:
         """`name` must tell the picture, and the resolution that `sizing` gives, from all others."""

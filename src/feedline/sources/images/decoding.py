@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 from collections.abc import Callable
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from feedline.sources.images import png
+from feedline.sources.images.intact import IntactFiles
 from feedline.sources.images.jpeg import Jpeg
 from feedline.sources.images.picture import Decoded, InPillow, Picture, UnreadableError, unreadable
-from feedline.sources.store import ByteStore
 
 T = TypeVar("T")
 
@@ -25,7 +24,6 @@ MAX_PIXELS = 250_000_000
 _JPEG_START = b"\xff\xd8\xff"
 # Remembering a smaller file costs more than skipping a part of it saves.
 _SMALLEST_REMEMBERED_BYTES = 10_000
-_FINGERPRINT_ENTRY_BYTES = 32
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -57,20 +55,19 @@ def _read(path: str, decode: Callable[[io.FileIO, bytes], T]) -> T:
 
 
 class Decoder:
-    """Opens a dataset's files. Each has a number below `count`, which only serves speed."""
+    """Opens a dataset's files."""
 
-    def __init__(self, count: int, max_pixels: int, exif_transpose: bool) -> None:
+    def __init__(self, max_pixels: int, exif_transpose: bool) -> None:
         if isinstance(max_pixels, bool) or not isinstance(max_pixels, int) or max_pixels < 1:
             raise ValueError(f"max_pixels must be a positive integer, not {max_pixels!r}")
         self.max_pixels = max_pixels
         self.exif_transpose = exif_transpose
-        # The fingerprints of JPEG files that were decoded to their end.
-        self._intact = ByteStore(count, (count + 1) * _FINGERPRINT_ENTRY_BYTES)
+        self._intact = IntactFiles()
 
-    def picture(self, path: str, number: int) -> Picture:
+    def picture(self, path: str) -> Picture:
         def decode(file: io.FileIO, start: bytes) -> Picture:
             if start.startswith(_JPEG_START):
-                return self._jpeg(path, file, number)
+                return self._jpeg(path, file)
             if start == png.START and not self.exif_transpose:
                 return self._png(file)
             return InPillow(_to_rgb(self._load(file, start)))
@@ -85,21 +82,15 @@ class Decoder:
         # torch has few operations on 16-bit unsigned integers.
         return values.astype(np.int32) if values.dtype.itemsize == 2 else values
 
-    def _jpeg(self, path: str, file: io.FileIO, number: int) -> Jpeg:
+    def _jpeg(self, path: str, file: io.FileIO) -> Jpeg:
         # Before the read, so that a file which is being rewritten is never taken for intact.
         status = os.fstat(file.fileno())
         jpeg = Jpeg(path, file.readall())
         self._check_size(jpeg.width, jpeg.height)
         if self.exif_transpose:
             jpeg.apply_orientation()
-        if status.st_size >= _SMALLEST_REMEMBERED_BYTES and number < self._intact.count:
-            identity = (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
-            fingerprint = hash(identity).to_bytes(8, "little", signed=True)
-            known = self._intact.get(number)
-            if known is None:
-                jpeg.on_intact = functools.partial(self._intact.put, number, fingerprint)
-            else:
-                jpeg.intact = known.tobytes() == fingerprint
+        if status.st_size >= _SMALLEST_REMEMBERED_BYTES:
+            jpeg.intact, jpeg.on_intact = self._intact.look_up(status)
         return jpeg
 
     def _png(self, file: io.FileIO) -> Picture:

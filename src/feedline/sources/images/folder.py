@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,7 +51,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         root, transform, target_transform, is_valid_file, allow_empty: As in torchvision.
         loader: As in torchvision. With one of your own, nothing is fused or checked.
         batch_transform: Gets each collated `[pictures, targets]`, under Feedline's loader.
-        cache: Keep decoded pictures in shared memory: True for up to half of the free memory,
+        cache: Keep decoded pictures in shared memory: True for a share of the free memory,
             or a size such as "8GB".
         max_pixels: A larger picture is an error, and is not decoded.
         exif_transpose: Turn pictures upright, as their EXIF orientation says.
@@ -130,17 +129,16 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         if self.loader is not default_loader:
             return datasets.ImageFolder.__getitem__(self, index)  # type: ignore[no-any-return]
         path, target = self.samples[index]
-        picture = self._reader().sample(operator.index(index) % len(self), [path])
+        picture = self._reader().sample([path])
         return picture, target if self.target_transform is None else self.target_transform(target)
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         if self.loader is not default_loader or self.target_transform is not None:
             return None
-        numbers = indices.tolist()
-        samples = [self.samples[index] for index in numbers]
+        samples = [self.samples[index] for index in indices.tolist()]
         if any(type(target) is not int for _, target in samples):
             return None
-        pictures = self._reader().batch(numbers, lambda row: samples[row][:1], context)
+        pictures = self._reader().batch([[path] for path, _ in samples], context)
         if pictures is None:
             return None
         targets = context.empty((len(samples),), np.int64)

@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable
 
+import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
@@ -109,11 +110,15 @@ class Jpeg(Picture):
             data = bytearray(data)
             data[self._height_at : self._height_at + 2] = rows.to_bytes(2, "big")
         is_cmyk = self._colours in ("CMYK", "YCCK")
+        width, height = -(-self.width // reduction), -(-self.height // reduction)
+        # libjpeg-turbo writes aligned rows past the CPU's cache, but we read them again at once.
+        misaligned = np.empty(1 + width * height * 4, np.uint8)[1:]
         try:
             pixels: Pixels = simplejpeg.decode_jpeg(
                 data,
                 "CMYK" if is_cmyk else "RGBX",
-                min_width=-(-self.width // reduction) if reduction > 1 else 0,
+                min_width=width if reduction > 1 else 0,
+                buffer=misaligned,
                 strict=not self.intact,
             )
         except ValueError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -35,15 +34,18 @@ def _is_colour(path: str) -> bool:
     try:
         with Image.open(path) as image:
             return image.mode in ("RGB", "RGBA", "CMYK") or image.format == "JPEG"
-    except OSError:
+    except (OSError, Image.DecompressionBombError):
         return True  # Reading that sample will say what is wrong with it.
 
 
 def _guess_masks(keys: Sequence[Any], folders: list[str], first_files: list[str]) -> list[bool]:
-    """Masks are the fields whose key or folder says so, in words that not all fields have."""
-    words = [_words([key, *Path(folder).parts]) for key, folder in zip(keys, folders, strict=True)]
-    shared = set.intersection(*words)
-    masks = [bool((own - shared) & _MASK_WORDS) for own in words]
+    """Masks are the fields whose key says so, or one of the last two parts of their own path."""
+    parts = [Path(folder).parts for folder in folders]
+    shared = set(parts[0]).intersection(*parts)
+    masks = [
+        len(keys) > 1 and bool(_words([key, *(set(own[-2:]) - shared)]) & _MASK_WORDS)
+        for key, own in zip(keys, parts, strict=True)
+    ]
     if len(keys) > 1 and (all(masks) or not (any(masks) or all(map(_is_colour, first_files)))):
         raise ValueError(
             f"cannot tell which of the fields {list(keys)} hold masks, whose values must not be "
@@ -117,9 +119,7 @@ class ImageDataset(PictureSource):
         return len(self._names[0])
 
     def __getitem__(self, index: int) -> Any:
-        paths = self._paths(index)
-        return self._reader().sample(operator.index(index) % len(self), paths)
+        return self._reader().sample(self._paths(index))
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        numbers = indices.tolist()
-        return self._reader().batch(numbers, lambda row: self._paths(numbers[row]), context)
+        return self._reader().batch(list(map(self._paths, indices.tolist())), context)

@@ -26,10 +26,7 @@ def to_pillow(pixels: Pixels) -> Image.Image:
     height, width, channels = pixels.shape
     image = Image.new("RGB", (width, height), None)
     data = pixels.data if pixels.flags.c_contiguous else row_bytes(pixels)
-    if channels == 3:
-        image.frombytes(data)
-    else:  # Pasting RGBA into RGB ignores the alpha, and is Pillow's fastest copy.
-        image.paste(Image.frombuffer("RGBA", image.size, data, "raw", "RGBA", 0, 1))
+    image.frombytes(data, "raw", "RGBX"[:channels])
     return image
 
 

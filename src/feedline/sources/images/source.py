@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,14 +14,12 @@ from torch.utils.data import default_collate
 
 from feedline.protocol import BatchContext, BatchSource
 from feedline.sizes import parse_bytes
+from feedline.sources import cache_budget
 from feedline.sources.images.cache import PictureCache, sizing_of
 from feedline.sources.images.conversion import Pending
 from feedline.sources.images.decoding import Decoder
 from feedline.sources.images.pipeline import Fields, Pipeline, Shape, Transform
 from feedline.sources.images.views import MaskView, View
-from feedline.system import host
-
-_DEFAULT_SHARE_OF_FREE_MEMORY = 0.5
 
 Self = TypeVar("Self", bound="PictureSource")
 
@@ -40,10 +38,10 @@ class PictureSource(BatchSource):
         """Call this once the files are listed. `masks` says of each field whether it is one."""
         self._shape = shape
         self._masks = masks
-        self._decoder = Decoder(len(self) * len(masks), max_pixels, exif_transpose)
+        self._decoder = Decoder(max_pixels, exif_transpose)
         self._cache_limit = 0
         if cache is True:
-            self._cache_limit = int(host.free_memory() * _DEFAULT_SHARE_OF_FREE_MEMORY)
+            self._cache_limit = cache_budget.default_limit()
         elif cache:
             self._cache_limit = parse_bytes(cache, "cache")
         self.clear_cache()
@@ -83,51 +81,45 @@ class Reader:
         self._sizing = sizing_of(pipeline.steps) if cache else None
         self._resolution = repr(self._sizing)
 
-    def _open(self, path: str, number: int, is_mask: bool) -> View | MaskView:
+    def _open(self, path: str, is_mask: bool) -> View | MaskView:
         decoder, cache = self._decoder, self._cache
         if cache is None:
-            return MaskView(decoder.mask(path)) if is_mask else View(decoder.picture(path, number))
+            return MaskView(decoder.mask(path)) if is_mask else View(decoder.picture(path))
         if is_mask:
             return MaskView(cache.mask(f"mask {path}", lambda: decoder.mask(path)))
         name = f"{self._resolution} {path}"
-        return View(cache.picture(name, self._sizing, lambda: decoder.picture(path, number)))
+        return View(cache.picture(name, self._sizing, lambda: decoder.picture(path)))
 
-    def _read(self, index: int, paths: Sequence[str]) -> Any:
-        first = index * len(paths)
-        views = [
-            self._open(os.fspath(path), first + field, self._masks[field])
-            for field, path in enumerate(paths)
-        ]
+    def _read(self, paths: Sequence[str]) -> Any:
+        views = list(map(self._open, map(os.fspath, paths), self._masks))
         try:
             fields = self._pipeline.cut(views)
         except ValueError as error:
             raise ValueError(f"{_quoted(paths)}: {error}") from error
         return self._pipeline.run_stages(fields)
 
-    def sample(self, index: int, paths: Sequence[str]) -> Any:
-        return self._pipeline.finish(self._read(index, paths))
+    def sample(self, paths: Sequence[str]) -> Any:
+        return self._pipeline.finish(self._read(paths))
 
-    def batch(
-        self, indices: list[int], paths_of: Callable[[int], Sequence[str]], context: BatchContext
-    ) -> Any:
+    def batch(self, paths: Sequence[Sequence[str]], context: BatchContext) -> Any:
         """The collated samples, or None if the last transform is not a conversion of ours."""
-        if not indices or not self._pipeline.ends_in_conversion:
+        if not paths or not self._pipeline.ends_in_conversion:
             return None
         columns: list[NDArray[Any]] = []
         misfits: dict[int, Any] = {}
-        for row in context.rows(len(indices)):
-            sample = self._read(indices[row], paths_of(row))
+        for row in context.rows(len(paths)):
+            sample = self._read(paths[row])
             layout = list(map(_layout, sample)) if type(sample) is Fields else None
             if row == 0 and layout:
                 expected = layout
-                columns = [context.empty((len(indices), *shape), dtype) for shape, dtype in layout]
+                columns = [context.empty((len(paths), *shape), dtype) for shape, dtype in layout]
             if columns and layout == expected:
                 for column, value in zip(columns, sample, strict=True):
                     _write(value, column[row])
             else:
                 misfits[row] = self._pipeline.finish(sample)
         if misfits:
-            return self._collate(columns, misfits, len(indices), paths_of)
+            return self._collate(columns, misfits, paths)
         batch = self._shape.join(columns)
         return list(batch) if type(batch) is tuple else batch
 
@@ -135,15 +127,14 @@ class Reader:
         self,
         columns: list[NDArray[Any]],
         misfits: dict[int, Any],
-        count: int,
-        paths_of: Callable[[int], Sequence[str]],
+        paths: Sequence[Sequence[str]],
     ) -> Any:
         """For samples that a user's transform left in another form, or of unequal sizes."""
         samples = [
             misfits[row]
             if row in misfits
             else self._shape.join([torch.from_numpy(column[row]) for column in columns])
-            for row in range(count)
+            for row in range(len(paths))
         ]
         try:
             return default_collate(samples)
@@ -151,7 +142,7 @@ class Reader:
             if not columns:
                 raise
             raise RuntimeError(
-                f"{_quoted(paths_of(0))} and {_quoted(paths_of(min(misfits)))} do not fit in one "
+                f"{_quoted(paths[0])} and {_quoted(paths[min(misfits)])} do not fit in one "
                 f"batch; resize or crop them, or pass a collate_fn ({error})"
             ) from None
 
