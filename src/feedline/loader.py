@@ -199,6 +199,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_iterator": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        integrations.adapt(self)
+
 
 def _is_stream(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset)

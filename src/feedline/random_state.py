@@ -65,7 +65,9 @@ def _legacy_numpy_stream(generator: Any) -> Stream:
         get_state = functools.partial(generator.get_state, legacy=False)
         return _numpy_stream(bits)._replace(get=get_state, set=generator.set_state)
     # `get_state` and `set_state` take 20 us each. The C state is 624 words and a position.
-    words = np.ctypeslib.as_array((ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address))
+    memory = (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)
+    memory.owner = bits  # type: ignore[attr-defined]
+    words = np.frombuffer(memory, np.uint32)
     reseed = generator.seed
 
     def restore(state: Any) -> None:

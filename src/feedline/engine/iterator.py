@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -23,6 +24,9 @@ from feedline.stats import TRAINER, Span, Stats
 _NOTED_WAIT_S = 0.0005
 _CHECKUP_INTERVAL_S = 1.0
 _profiler_running = torch_private.profiler_running
+
+#: Each is called with any loader that begins an epoch.
+epoch_observers: list[Callable[[DataLoader[Any]], object]] = []
 
 
 class EpochIterator(torch_private.BaseIterator):
@@ -46,6 +50,8 @@ class EpochIterator(torch_private.BaseIterator):
         self._stats.loop_s += self._last - began
         self._stats.first_batch_s = None
         self._checkup_due = 0.0
+        for observer in epoch_observers:
+            observer(loader)
 
     def own_session(self) -> None:
         weakref.finalize(self, self._session.close)

@@ -1,0 +1,15 @@
+import multiprocessing
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Without it, each worker would spend seconds on importing torch.
+multiprocessing.set_forkserver_preload(["feedline"])
