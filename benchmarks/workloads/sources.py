@@ -49,8 +49,8 @@ def race(theirs, ours, batch_size, ratio, measure=for_a_while, evidence=epoch_co
     return Race(contenders, [Target(OURS, ratio)], measure, evidence, **options)
 
 
-def hdf5_race(paths, batch_size, ratio):
-    ours = feedline.HDF5Dataset(paths, ("x", "y"))
+def hdf5_race(paths, batch_size, ratio, **options):
+    ours = feedline.HDF5Dataset(paths, ("x", "y"), **options)
     return race(by_hand.HDF5Rows(paths), ours, batch_size, ratio)
 
 
@@ -62,9 +62,17 @@ def hdf5_contiguous():
     return hdf5_race([contiguous_file()], 64, 15)
 
 
+def gzip_rows_file():
+    return hdf5_file("rows", lambda: pictures(10_000), chunks=(1, 64, 64, 3), compression="gzip")
+
+
 def hdf5_gzip_rows():
-    path = hdf5_file("rows", lambda: pictures(10_000), chunks=(1, 64, 64, 3), compression="gzip")
-    return hdf5_race([path], 64, 2.5)
+    return hdf5_race([gzip_rows_file()], 64, 2.5)
+
+
+def hdf5_gzip_uncached():
+    """The same file as if it were larger than the cache, so that each epoch decodes each row."""
+    return hdf5_race([gzip_rows_file()], 64, 2.5, cache_limit="10MB")
 
 
 def hdf5_gzip_auto_chunks():
@@ -258,7 +266,7 @@ WORKLOADS = {
     for workload in (
         *(arrays, cached, cold_hdf5, cold_npy),
         *(hdf5_block_shuffle, hdf5_contiguous, hdf5_gzip_auto_chunks, hdf5_gzip_rows),
-        *(hdf5_huge_rows, hdf5_many_files, hdf5_tiny_rows),
+        *(hdf5_gzip_uncached, hdf5_huge_rows, hdf5_many_files, hdf5_tiny_rows),
         *(npy_many_files, npy_pairs, npy_uneven),
         *(windows_episodes, windows_episodes_drawn, windows_tokens),
     )

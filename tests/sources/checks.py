@@ -79,5 +79,6 @@ def assert_source_gives(source, samples, batches=True):
             if batches:
                 assert_same(read_batch(reader, indices), default_collate(expected))
             assert_same(list(reader.read_samples(indices)), expected)
+        assert_same([reader[index] for index in indices[:20]], expected[:20])
         assert_same(reader[-1], samples[-1])
     assert_same(list(source.read_samples(np.arange(len(samples)))), list(samples))

@@ -99,6 +99,8 @@ def test_records_and_objects_are_left_to_the_collate_function():
     records = np.array([(1, 2.5), (3, 4.5)], [("a", "i4"), ("b", "f8")])
     assert_source_gives(ArrayDataset(records), list(records), batches=False)
     assert read_batch(ArrayDataset(records), [0]) is None
+    ArrayDataset(records)[0]["a"] = 9
+    assert records[0]["a"] == 1
     notes = [{"n": 1}, {"n": 2}]
     dataset = ArrayDataset({"note": notes})
     assert default_collate(dataset.__getitems__([1, 0]))["note"]["n"].tolist() == [2, 1]

@@ -81,6 +81,7 @@ def test_what_does_not_fit_can_spill(tmp_path):
     cached = Cached(Counting(), limit="20KB", spill_dir=tmp_path / "new")
     reads_in_an_epoch(cached)
     assert reads_in_an_epoch(cached) == 0
+    assert not ON_LINUX or not list((tmp_path / "new").iterdir())  # So even SIGKILL leaves none.
     del cached
     gc.collect()
     assert not list((tmp_path / "new").iterdir())
@@ -144,8 +145,11 @@ def test_a_random_dataset_is_refused(draw):
 
 
 def test_one_late_draw_is_refused_too():
-    calls = iter(range(1000))
-    cached = Cached(Calling(lambda: next(calls) == 60 and random.random() < 0))
+    class Rare(Counting):
+        def __getitem__(self, index):
+            return index == 60 and random.random() < 0
+
+    cached = Cached(Rare())
     with pytest.raises(ValueError, match="drew random numbers"):
         list(cached)
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from feedline import HDF5Dataset
 from feedline.sources.data_files import MOST_OPEN_FILES
 from feedline.sources.hdf5 import codec
+from feedline.system.files import ON_LINUX
 from tests.sources.checks import (
     NUMBER_DTYPES,
     assert_source_gives,
@@ -192,7 +193,7 @@ def test_many_files_keep_few_open(tmp_path, options):
     dataset = HDF5Dataset(tmp_path / "*.h5", "x")
     assert not [file for file in process.open_files() if file.path.endswith(".h5")]
     assert read_batch(dataset, range(count))[:, 0].tolist() == list(range(count))
-    assert process.num_fds() <= before + MOST_OPEN_FILES + 1
+    assert process.num_fds() <= before + MOST_OPEN_FILES + 2  # The cache has one or two.
     del dataset
     assert process.num_fds() == before
 
@@ -211,6 +212,7 @@ def test_a_file_that_this_process_is_still_writing_is_refused(tmp_path):
         assert file["x"][1] == 2
 
 
+@pytest.mark.skipif(not ON_LINUX, reason="elsewhere two workers may decode one chunk at once")
 def test_workers_decode_each_chunk_once_between_them(tmp_path, monkeypatch):
     data = numbers((400, 40, 40))
     dataset = HDF5Dataset(write(tmp_path / "a.h5", data, chunks=(20, 8, 8), compression=1), "x")

@@ -68,6 +68,15 @@ def test_a_pickled_copy_shares_and_other_copies_start_empty():
     assert len(pickle.loads(pickled)) == 0
 
 
+def test_a_copy_outlives_the_original():
+    store = ByteStore(4, 1000)
+    store.put(1, b"kept")
+    twin = pickle.loads(pickle.dumps(store))
+    del store
+    assert twin.put(2, b"new") == (2 in twin)
+    assert twin.get(1).tobytes() == b"kept"
+
+
 def kill_at_random_moments(work, rounds):
     moments = random.Random(0)
     for number in range(rounds):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +57,7 @@ def _column(name: str, data: Any) -> Column:
     if isinstance(data, torch.Tensor):
         if data.layout is not torch.strided or data.is_nested:
             raise TypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
-        with contextlib.suppress(TypeError, RuntimeError):
+        with contextlib.suppress(TypeError, RuntimeError, BufferError):
             return _TensorViewColumn(name, data.detach())
         return _TensorColumn(name, data.detach())
     if isinstance(data, np.ma.MaskedArray):
@@ -93,14 +94,15 @@ def _mapping_of(array: Any) -> mmap.mmap | None:
 class _ArrayColumn(Column):
     def __init__(self, name: str, data: Any) -> None:
         self._data = data
-        array = self._array = self._view()
+        array = self._array
         super().__init__(name, len(array), array.shape[1:], array.dtype)
         # `take` would first copy the whole of any other array.
         self._takes = array.flags.c_contiguous and array.flags.aligned and array.dtype == self.dtype
         direct = self._takes and not self.is_text
         self._most_small_rows = _SMALL_COLUMN_BYTES // max(self.row_bytes, 1) if direct else 0
 
-    def _view(self) -> NDArray[Any]:
+    @functools.cached_property
+    def _array(self) -> NDArray[Any]:
         return np.asarray(self._data)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,6 +112,15 @@ class _ArrayColumn(Column):
         if len(indices) <= self._most_small_rows:
             return self._array.take(indices, 0)
         return super().batch(indices, context)
+
+    def row(self, index: Any) -> Any:
+        # A record is a view of its array; any other scalar is a copy.
+        if self.shape or self.dtype.kind == "V":
+            return self._array[index : index + 1].astype(self.dtype, "C")[0]
+        return self._array[index]
+
+    def box(self, corner: list[int], size: Shape) -> NDArray[Any]:
+        return self._array[box_slices(corner, size)].astype(self.dtype, "C")
 
     def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
         if self._takes:
@@ -131,35 +142,23 @@ class _ArrayColumn(Column):
 class _TensorViewColumn(_ArrayColumn):
     """`share_memory_`, which pickling for a worker calls, moves a tensor from under its view."""
 
-    def _view(self) -> NDArray[Any]:
-        if not self._data.is_cpu or self._data.is_conj() or self._data.is_neg():
-            raise TypeError("NumPy cannot view this tensor")
-        self._address = self._data.data_ptr()
-        try:
-            return np.from_dlpack(self._data)  # `.numpy()` would forbid resizing it for ever.
-        except BufferError as error:
-            raise TypeError(error) from None
+    _address = -1
 
-    def _follow(self) -> None:
-        if self._data.data_ptr() != self._address:
-            self._array = self._view()
-
-    def batch(self, indices: Indices, context: BatchContext) -> Any:
-        if len(indices) <= self._most_small_rows and self._data.data_ptr() == self._address:
-            return self._array.take(indices, 0)
-        return Column.batch(self, indices, context)
-
-    def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
-        self._follow()
-        super().read_rows(indices, out)
-
-    def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
-        self._follow()
-        super().read_boxes(corners, size, out)
+    @property
+    def _array(self) -> NDArray[Any]:
+        tensor = self._data
+        if tensor.data_ptr() != self._address:
+            if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+                raise TypeError("NumPy cannot view this tensor")
+            self._view = np.from_dlpack(tensor)  # `.numpy()` would forbid resizing it for ever.
+            self._address = tensor.data_ptr()
+        return self._view
 
 
 class _MappedColumn(_ArrayColumn):
     """A memory map, whose file may be truncated while we read."""
+
+    row, box = Column.row, Column.box
 
     def __init__(self, name: str, data: NDArray[Any], mapping: mmap.mmap) -> None:
         super().__init__(name, data)

@@ -78,6 +78,15 @@ class Column:
             self.read_rows(indices, out)
         return list(out)
 
+    def row(self, index: Any) -> Any:
+        return self.rows(np.array([index], np.int64))[0]
+
+    def box(self, corner: list[int], size: Shape) -> NDArray[Any]:
+        out = np.empty((1, *size), self.dtype)
+        if out.size:
+            self.read_boxes(np.array([corner], np.int64), size, out)
+        return out.reshape(size)
+
     def row_shapes(self) -> Indices:
         """The shape of each row, or just one if they are all the same."""
         return np.array([self.shape], np.int64)
@@ -111,6 +120,9 @@ class IndexColumn(Column):
 
     def rows(self, indices: Indices) -> list[Any]:
         return list(indices.tolist())
+
+    def row(self, index: Any) -> Any:
+        return index
 
 
 class PathColumn(Column):

@@ -156,6 +156,17 @@ class FileSet:
         self._watch.note(start, len(buffers), len(memory))
         return buffers
 
+    def read_one(self, owner: int, offset: int, buffer: Any) -> None:
+        file = self.files[owner]
+        # Keeping files open only pays if they are likely to be needed before they are closed.
+        descriptor = file.open() if len(self.files) <= MOST_OPEN_FILES else _Descriptor(file.path)
+        whole = read_into(descriptor.fd, buffer, offset)
+        file.check(os.fstat(descriptor.fd), whole)
+
+    def check(self, owner: int) -> None:
+        file = self.files[owner]
+        file.check(os.fstat(file.open().fd) if len(self.files) == 1 else os.stat(file.path))
+
     def _copy_mapped(self, file: LazyFile, offsets: Indices, out: Bytes) -> None:
         descriptor = file.open()
         if descriptor.mapping is None or not mapped.CAN_GUARD:
@@ -178,11 +189,8 @@ class FileSet:
             whole = all(map(read_into, fds, buffers, offsets.tolist()))
             self.files[0].check(os.fstat(descriptor.fd), whole)
             return
-        for owner, buffer, offset in zip(owners.tolist(), buffers, offsets.tolist(), strict=True):
-            file = self.files[owner]
-            descriptor = file.open()
-            whole = read_into(descriptor.fd, buffer, offset)
-            file.check(os.fstat(descriptor.fd), whole)
+        for owner, offset, buffer in zip(owners.tolist(), offsets.tolist(), buffers, strict=True):
+            self.read_one(owner, offset, buffer)
 
     def _announce(self, owners: Indices | None, offsets: Indices, sizes: Indices | int) -> None:
         if not self._request_bytes:

@@ -25,7 +25,7 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(reversed(strides))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=16)
 def _runs_in_box(size: Shape, strides: Shape, itemsize: int) -> Indices:
     axis, run_bytes = len(size), itemsize
     while axis and (strides[axis - 1] == run_bytes or size[axis - 1] == 1):
@@ -35,6 +35,10 @@ def _runs_in_box(size: Shape, strides: Shape, itemsize: int) -> Indices:
     for extent, stride in zip(size[:axis], strides, strict=False):
         offsets = (offsets[:, None] + np.arange(extent) * stride).ravel()
     return offsets
+
+
+def is_one_run(size: Shape, strides: Shape, itemsize: int) -> bool:
+    return len(_runs_in_box(size, strides, itemsize)) == 1
 
 
 def split_into_runs(

@@ -22,7 +22,7 @@ _READ_AHEAD_BYTES = 1 << 20
 
 
 class Source(BatchSource):
-    """Subclasses implement `_raw_samples`, and `_raw_batch` if they can."""
+    """Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones."""
 
     def __init__(self, transform: Transform | None, batch_transform: Transform | None) -> None:
         self._set_transforms(transform, batch_transform)
@@ -47,8 +47,11 @@ class Source(BatchSource):
         view._set_transforms(transform, batch_transform)
         return view
 
-    def _raw_samples(self, indices: Indices) -> Iterator[Any]:
+    def _raw_sample(self, index: Any) -> Any:
         raise NotImplementedError
+
+    def _raw_samples(self, indices: Indices) -> Iterator[Any]:
+        return map(self._raw_sample, indices.tolist())
 
     def _raw_batch(self, indices: Indices, context: BatchContext) -> Any:
         return None
@@ -69,7 +72,7 @@ class Source(BatchSource):
     def __getitem__(self, index: int) -> Any:
         if self.batch_transform is not None:
             batch_transforms.refuse_if_lost(self)
-        sample = next(self._raw_samples(np.array([self._checked(index)], np.int64)))
+        sample = self._raw_sample(self._checked(index))
         return sample if self.transform is None else self.transform(sample)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -154,8 +157,19 @@ class FieldSource(Source):
                 if len(part) == 1:
                     raise
                 # One by one, so that the error comes when its own sample is due.
-                samples = (next(self._read_samples(one)) for one in part[:, None])
+                samples = map(self._read_sample, part.tolist())
             yield from samples
+
+    def _read_sample(self, index: Any) -> Any:
+        values = []
+        try:
+            for column in self._columns:
+                values.append(column.row(index))
+        except OSError as error:
+            raise _blame(column, error) from error
+        return self._builders[0](values)
+
+    _raw_sample = _read_sample
 
     def _read_samples(self, indices: Indices) -> Iterator[Any]:
         values = []

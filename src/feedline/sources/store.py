@@ -90,6 +90,10 @@ class _Log:
     def _lock(self) -> AbstractContextManager[None]:
         return files.exclusive(self._segment.fd, self._segment.address.path)
 
+    def _orphaned(self) -> bool:
+        """Outside Linux the lock needs the file's name, which goes with the original store."""
+        return not files.ON_LINUX and not os.path.exists(self._segment.address.path)
+
     def _arguments(self) -> tuple[Any, ...]:
         return self.count, self.limit
 
@@ -176,7 +180,7 @@ class ByteStore(_Log):
             return True
         views = _flatten(parts)
         size = sum(map(len, views))
-        if not self.has_room(size):
+        if not self.has_room(size) or self._orphaned():
             return False
         needed = _ALIGNMENT + _round_up(size, _ALIGNMENT)
         with self._lock():
@@ -262,19 +266,26 @@ class ByteRing(_Log):
 
     def put(self, key: int, data: Any) -> None:
         """Store a C-contiguous buffer, unless it is larger than the ring."""
-        views = _flatten([data])
-        size = sum(map(len, views))
-        if not self.fits(size):
+        self.put_rows(np.array([key]), np.frombuffer(data, np.uint8)[None])
+
+    def put_rows(self, keys: NDArray[np.int64], rows: Bytes) -> None:
+        """Store each row under its key, all at once, unless they are larger than the ring."""
+        if self._orphaned():
             return
-        needed = _ALIGNMENT + _round_up(size, _ALIGNMENT)
         # The write is under the lock too: a writer that was lapped would spoil newer entries.
         with self._lock():
-            if self.valid(self._table[key]):
+            absent = np.flatnonzero(~self.valid(self._table[keys]))
+            new_keys, firsts = np.unique(keys[absent], return_index=True)
+            if len(new_keys) < len(keys):
+                keys, rows = new_keys, rows[absent[firsts]]
+            if not len(keys) or not self.fits(rows.size):
                 return
+            needed = _ALIGNMENT + _round_up(rows.size, _ALIGNMENT)
             end = self._header[_MEMORY_END]
             if end % self._capacity + needed > self._capacity:
                 end = _round_up(end, self._capacity)
             self._header[_MEMORY_END] = end + needed  # This voids what we are about to overwrite.
-            ticket = end + _ALIGNMENT
-            if _write_entry(self._segment.fd, self._log_start + self.offsets(ticket), views):
-                self._table[key] = ticket
+            first = end + _ALIGNMENT
+            start = self._log_start + self.offsets(first)
+            if _write_entry(self._segment.fd, start, _flatten([rows])):
+                self._table[keys] = first + np.arange(len(keys)) * rows.shape[1]

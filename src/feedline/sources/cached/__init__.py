@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from feedline.protocol import Indices
 from feedline.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.cached import ranks
@@ -89,10 +87,7 @@ class Cached(Source):
         trusted = self._rank is None or self._verdict() is True
         return self.transform is None and trusted and self.stored == self._length
 
-    def _raw_samples(self, indices: Indices) -> Iterator[Any]:
-        return map(self._read, indices.tolist())
-
-    def _read(self, index: int) -> Any:
+    def _raw_sample(self, index: int) -> Any:
         entry = self._store.get(index)
         if entry is not None and self._rank is not None and not self._is_ours(index, entry):
             return decode(self._watch.read(index))

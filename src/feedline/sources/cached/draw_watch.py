@@ -33,22 +33,29 @@ class DrawWatch:
             self._generators = Generators(global_streams() + own)
         self._threads.add(threading.get_ident())
         self._reads += 1
-        before = self._generators.fingerprint()
-        outer, current.generator = current.generator, None
-        try:
-            sample = self._dataset[index]
-            used_rng = current.generator is not None
-        finally:
-            current.generator = outer
-        moved = self._generators.fingerprint() != before
-        alone = self._threads == {threading.main_thread().ident}  # Else another may have drawn.
-        if used_rng or (moved and alone):
+        sample, moved = self._watched(index, self._generators)
+        if moved and threading.active_count() > 1:  # Another thread may have drawn.
+            sample, moved = self._watched(index, self._generators)
+        # Threads that load samples too draw so often that only a comparison can tell.
+        if moved and self._threads == {threading.main_thread().ident}:
             raise _refusal(index, "drew random numbers")
         encoded = self._encode(sample, index)
         twice = moved or self._reads <= _SAMPLES_READ_TWICE
         if twice and not np.array_equal(self._encode(self._dataset[index], index), encoded):
             raise _refusal(index, "gave two different samples, as if it drew random numbers,")
         return encoded
+
+    def _watched(self, index: int, generators: Generators) -> tuple[Any, bool]:
+        """The sample, and whether a generator moved meanwhile."""
+        before = generators.fingerprint()
+        outer, current.generator = current.generator, None
+        try:
+            sample = self._dataset[index]
+            if current.generator is not None:
+                raise _refusal(index, "drew random numbers")
+        finally:
+            current.generator = outer
+        return sample, generators.fingerprint() != before
 
     def _encode(self, sample: Any, index: int) -> Bytes:
         try:

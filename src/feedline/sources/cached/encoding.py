@@ -41,7 +41,7 @@ class SamplePickler(pickle.Pickler):
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc":
             # A copy is writable, and pickle would restore a read-only buffer as read-only.
             array = np.require(np.asarray(value), requirements=["C", "W"])
-            data = pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+            data = pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data)
             return _array, (data, array.dtype.str, array.shape)
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return NotImplemented

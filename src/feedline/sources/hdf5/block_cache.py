@@ -65,7 +65,7 @@ class ChunkedColumn(MultiFileColumn):
         self.cache_bytes = self.length * self.row_bytes + self.key_count * _ENTRY_OVERHEAD_BYTES
 
     def use_cache(self, ring: ByteRing, first_key: int, holds_everything: bool) -> None:
-        self._ring, self._first_key = ring, first_key
+        self._ring, self._first_key, self._holds_everything = ring, first_key, holds_everything
         small = self._slab_bytes <= _LARGEST_SLAB_BYTES
         self._slabs_for_boxes = self._chunks_per_slab == 1 or (small and holds_everything)
         self._slabs_for_rows = self._slabs_for_boxes or (small and ring.fits(2 * self._slab_bytes))
@@ -92,14 +92,23 @@ class ChunkedColumn(MultiFileColumn):
         owners, rows = self._locate(corners[:, 0])
         out = out.reshape(-1, *size)
         whole_rows = size[1:] == self.shape
-        if whole_rows and size[0] == self._chunks[0] == 1:
-            self._load_rows(owners, rows, out)  # No other sample needs these chunks.
+        own_chunks = whole_rows and size[0] == self._chunks[0] == 1
+        if own_chunks and not self._holds_everything:
+            self._load_rows(owners, rows, out)  # They would be evicted before the next epoch.
             return
         slabs = self._slabs_for_rows if whole_rows else self._slabs_for_boxes
         left = np.arange(len(out))
         if slabs and size[0] <= self._chunks[0] and self._ring.fits(self._slab_bytes):
             left = np.flatnonzero(~self._copy_from_slabs(owners, rows, corners, size, out))
-        if len(left):
+        if len(left) and own_chunks:
+            owners, rows = owners[left], rows[left]
+            loaded = out if len(left) == len(out) else np.empty((len(left), *size), self.dtype)
+            self._load_rows(owners, rows, loaded)
+            keys = self._first_slabs.take(owners) + rows + self._first_key
+            self._ring.put_rows(keys, loaded.reshape(len(left), -1).view(np.uint8))
+            if loaded is not out:
+                out[left] = loaded
+        elif len(left):
             local = corners[left]
             local[:, 0] = rows[left]
             boxes = zip(owners[left].tolist(), local.tolist(), left.tolist(), strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -18,9 +18,10 @@ from feedline.sources.file_columns import FlatColumn
 from feedline.sources.npy.header import Header, read_header
 from feedline.sources.runs import Shape
 from feedline.system import mapped
-from feedline.system.files import READ_ONLY, read_into, read_parts
+from feedline.system.files import READ_ONLY, opener_in, read_into, read_parts
 
 _OPEN_COST_IN_READS = 2
+_MOST_KNOWN_HEADERS = 2048
 
 
 def _header_of(path: str) -> Header:
@@ -51,71 +52,83 @@ class FolderColumn(Column):
         super().__init__(name, len(files), first.shape, first.dtype)
         self.is_text = False  # `np.load` gives an array even for one string.
         self._watch = ColdWatch()
+        self._usual_header_bytes = len(first.raw)
+        self._known: dict[bytes, Header] = {}
 
     def _path(self, index: int) -> str:
         return self._prefix + self._files[index]
 
-    def _paths(self, indices: Indices) -> list[str]:
-        prefix, files = self._prefix, self._files
-        paths = [prefix + files[index] for index in indices.tolist()]
-        if self._watch.cold_batches and len(paths) > 1:
-            for path in paths:
-                with contextlib.suppress(OSError):  # Reading it will tell.
-                    fd = os.open(path, READ_ONLY)
-                    mapped.start_reading(fd, 0, 0)
-                    os.close(fd)
-        return paths
+    @contextlib.contextmanager
+    def _reading(self, indices: Indices) -> Iterator[tuple[list[str], Callable[[str], int]]]:
+        """These samples' file names, and a function that opens one."""
+        start, files = perf_counter(), self._files
+        names = [files[index] for index in indices.tolist()]
+        with opener_in(self._prefix, worthwhile=len(names) > 8) as open_file:
+            if self._watch.cold_batches and len(names) > 1:
+                for name in names:
+                    with contextlib.suppress(OSError):  # Reading it will tell.
+                        fd = open_file(name)
+                        mapped.start_reading(fd, 0, 0)
+                        os.close(fd)
+            try:
+                yield names, open_file
+            except OSError as error:
+                if error.filename is not None:
+                    error.filename = os.path.join(self._prefix, error.filename)
+                raise
+        self._watch.note(start, len(names) * _OPEN_COST_IN_READS, len(names) * self.row_bytes)
 
     def batch(self, indices: Indices, context: BatchContext) -> Any:
-        start = perf_counter()
-        paths = self._paths(indices)
-        first = self._checked_header(paths[0])
-        out = context.empty((len(paths), *first.shape), self.dtype)
-        # A file whose header has the same bytes needs no parsing, and one call reads all of it.
-        direct = first.dtype == self.dtype and not first.fortran_order and first.data_bytes
-        expected, file_bytes = first.raw, len(first.raw) + first.data_bytes
-        found: Any = bytearray(len(expected))
-        rows: Any = out.reshape(len(out), -1)
-        for number, (path, row) in enumerate(zip(paths, rows, strict=True)):
-            if direct:
-                fd = os.open(path, READ_ONLY)
-                try:
-                    if read_parts(fd, (found, row), 0) == file_bytes and found == expected:
-                        continue
-                finally:
-                    os.close(fd)
-            array = self._load(path)
-            if array.shape != first.shape:
-                raise ValueError(
-                    f"{self.name} has shape {first.shape} in {paths[0]!r} but {array.shape} in "
-                    f"{path!r}. Pass a transform that makes them equal, or a collate_fn."
-                )
-            out[number] = array
-        self._watch.note(start, len(paths) * _OPEN_COST_IN_READS, out.nbytes)
+        with self._reading(indices) as (names, open_file):
+            first = self._checked_header(self._prefix + names[0])
+            out = context.empty((len(names), *first.shape), self.dtype)
+            # A file whose header has the same bytes needs no parsing, and one call reads it all.
+            direct = first.dtype == self.dtype and not first.fortran_order and first.data_bytes
+            expected, file_bytes = first.raw, len(first.raw) + first.data_bytes
+            found: Any = bytearray(len(expected))
+            rows: Any = out.reshape(len(out), -1)
+            for name, row in zip(names, rows, strict=True):
+                if direct:
+                    fd = open_file(name)
+                    try:
+                        if read_parts(fd, (found, row), 0) == file_bytes and found == expected:
+                            continue
+                    finally:
+                        os.close(fd)
+                array = self._load(name, open_file)
+                if array.shape != first.shape:
+                    raise ValueError(
+                        f"{self.name} has shape {first.shape} in {self._prefix + names[0]!r} but "
+                        f"{array.shape} in {self._prefix + name!r}. Pass a transform that makes "
+                        "them equal, or a collate_fn."
+                    )
+                row[:] = array.reshape(-1)
         return out
 
     def rows(self, indices: Indices) -> list[Any]:
-        start = perf_counter()
-        arrays = list(map(self._load, self._paths(indices)))
-        size = sum([array.nbytes for array in arrays])
-        self._watch.note(start, len(arrays) * _OPEN_COST_IN_READS, size)
-        return arrays
+        with self._reading(indices) as (names, open_file):
+            return [self._load(name, open_file) for name in names]
 
-    def _load(self, path: str) -> NDArray[Any]:
-        fd = os.open(path, READ_ONLY)
+    def _load(self, name: str, open_file: Callable[[str], int]) -> NDArray[Any]:
+        fd = open_file(name)
         try:
-            shape, dtype, fortran_order, raw, size = self._header(fd, path)
-            data = np.empty(size, np.uint8)
-            if not read_into(fd, data, len(raw)):
-                raise OSError(f"{path!r} was truncated while it was being read")
+            content = np.empty(os.lseek(fd, 0, os.SEEK_END), np.uint8)
+            if not read_into(fd, content, 0):
+                raise OSError(f"{self._prefix + name!r} was truncated while it was being read")
+            header = self._known.get(content[: self._usual_header_bytes].tobytes())
+            if header is None or len(header.raw) + header.data_bytes > len(content):
+                header = self._header(fd, len(content), self._prefix + name)
+                if len(self._known) < _MOST_KNOWN_HEADERS:
+                    self._known[header.raw] = header
         finally:
             os.close(fd)
-        array = np.ndarray(shape, dtype, data, order="F" if fortran_order else "C")
+        shape, dtype, fortran_order, raw, _ = header
+        array = np.ndarray(shape, dtype, content, len(raw), None, "F" if fortran_order else "C")
         return array if dtype.isnative or not is_tensor_dtype(dtype) else array.astype(self.dtype)
 
-    def _header(self, fd: int, path: str) -> Header:
+    def _header(self, fd: int, file_size: int, path: str) -> Header:
         try:
-            header = read_header(fd, os.lseek(fd, 0, os.SEEK_END), path)
+            header = read_header(fd, file_size, path)
         except ValueError as error:
             raise ValueError(f"cannot read {self.name}: {error}") from None
         dtype = header.dtype
@@ -131,7 +144,7 @@ class FolderColumn(Column):
     def _checked_header(self, path: str) -> Header:
         fd = os.open(path, READ_ONLY)
         try:
-            return self._header(fd, path)
+            return self._header(fd, os.lseek(fd, 0, os.SEEK_END), path)
         finally:
             os.close(fd)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 
 import numpy as np
@@ -55,6 +56,19 @@ class WindowGrid:
         else:
             places[:, 0], places[:, 1] = self.rows[sequences], starts
         return places
+
+    def place(self, index: int, draw: int | None) -> list[int]:
+        """One of `places`, which NumPy would take ten times as long to find."""
+        sequence = bisect.bisect_right(self._ends.data, index)
+        steps = self._steps[sequence].tolist()
+        within = index - self._firsts.item(sequence) if draw is None else draw % math.prod(steps)
+        place = [self.rows.item(sequence), *steps]
+        for axis in reversed(range(len(steps))):
+            within, step = divmod(within, steps[axis])
+            place[1 + axis] = step * self._stride[axis]
+        if self._across_rows:
+            place[0] = place[1] = place[0] + place[1]
+        return place
 
     def block_ends(self, row_ends: Indices) -> Indices:
         """Where blocks of windows end, given where the source's blocks of rows do."""

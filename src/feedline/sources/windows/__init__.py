@@ -18,7 +18,10 @@ from feedline.sources.arrays import ArrayDataset
 from feedline.sources.column import Blocks, Column
 from feedline.sources.runs import Shape
 from feedline.sources.source import FieldSource, Source, Transform
-from feedline.sources.window_grid import WindowGrid
+from feedline.sources.windows import sequences
+from feedline.sources.windows.grid import WindowGrid
+
+__all__ = ["Windows"]
 
 
 class Windows(FieldSource):
@@ -57,25 +60,31 @@ class Windows(FieldSource):
         cut = _choose(source, fields)
         true_lengths = None if lengths is None else _integers(lengths)
         if axis is None:
-            axis = _infer_axis(cut, len(size), true_lengths, fields is not None)
-        axes = {column: _axis_of(column, axis, len(size)) for column in cut}
+            hint = true_lengths if chosen_rows is None else None
+            axis = sequences.infer_axis(cut, len(size), hint, fields is not None)
+        axes = {column: sequences.axis_of(column, axis, len(size)) for column in cut}
         across_rows = 0 in axes.values()
         if across_rows and (any(axes.values()) or chosen_rows is not None):
             raise ValueError(
                 "windows that run across the source's samples must do so in every field, and "
                 "cannot come from a Subset; take a Subset of the windows instead"
             )
-        shapes = {column: _stacked_shapes(column, axes[column], len(size)) for column in cut}
-        extents = _common_extents(shapes, axes, len(size))
+        shapes = {
+            column: sequences.stacked_shapes(column, axes[column], len(size)) for column in cut
+        }
+        extents = sequences.common_extents(shapes, axes, len(size))
         if across_rows:
-            rows, extents = _episodes_across_rows(cut[0], extents, true_lengths)
+            rows, extents = sequences.episodes_across_rows(cut[0], extents, true_lengths)
         else:
-            rows, extents = _episodes_in_rows(len(source), extents, true_lengths, chosen_rows)
+            rows, extents = sequences.episodes_in_rows(
+                len(source), extents, true_lengths, chosen_rows
+            )
         self._grid = WindowGrid(rows, extents, size, steps, across_rows)
         if not self._grid.count:
             raise ValueError(
                 f"no window of length {length} fits: along axis {axis} of {cut[0].name}, the "
                 f"longest sequence has {extents.max(axis=0, initial=0).tolist()} steps"
+                + (". Pass axis=0 for windows that run across samples." if axis else "")
             )
         self._random = random
         if random:
@@ -101,27 +110,34 @@ class Windows(FieldSource):
     def _raw_batch(self, indices: Indices, context: BatchContext) -> Any:
         if not self._batchable:
             return None
-        draws = _draw(context.rows(len(indices))) if self._random else None
+        draws = None
+        if self._random:
+            keys = [_next_key() for _ in context.rows(len(indices))]
+            draws = _torch_draws(len(keys)).numpy() if None in keys else np.array(keys, np.int64)
         return super()._raw_batch(self._grid.places(indices, draws), context)
 
+    def _raw_sample(self, index: Any) -> Any:
+        draw = None
+        if self._random and (draw := _next_key()) is None:
+            draw = int(_torch_draws(1))
+        return self._read_sample(self._grid.place(index, draw))
+
     def _raw_samples(self, indices: Indices) -> Iterator[Any]:
-        if not self._random:
-            return super()._raw_samples(self._grid.places(indices))
-        # Lazily, because each draw belongs to the sample that is current at that moment.
-        places = (self._grid.places(one, _draw(range(1))) for one in indices[:, None])
-        return (next(self._read_samples(place)) for place in places)
+        if self._random:  # Each draw belongs to the sample that is current at that moment.
+            return map(self._raw_sample, indices.tolist())
+        return super()._raw_samples(self._grid.places(indices))
 
 
-def _draw(rows: Iterable[int]) -> Indices:
-    """A number for each row: from its seed in seeded mode, and else from torch's generator."""
-    keys, count = [], 0
-    for count, _ in enumerate(rows, 1):  # noqa: B007
-        if current.key is not None:
-            current.key = mix(current.key)  # So that a second window of one sample differs.
-            keys.append(current.key >> 1)
-    if keys:
-        return np.array(keys, np.int64)
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_().numpy()
+def _next_key() -> int | None:
+    """A random number from the current sample's seed, which costs far less than `rng()` does."""
+    if current.key is None:
+        return None
+    current.key = mix(current.key)  # So that a second window of one sample differs.
+    return current.key >> 1
+
+
+def _torch_draws(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_()
 
 
 class _CutColumn(Column):
@@ -141,6 +157,11 @@ class _CutColumn(Column):
             corners[:, 0], corners[:, self._axes] = indices[:, 0], indices[:, 1:]
         self._column.read_boxes(corners, self._size, out)
 
+    def row(self, index: Any) -> Any:
+        corner = [index[0]] + [0] * (len(self._size) - 1)
+        corner[self._axes] = index[1:]
+        return self._column.box(corner, self._size).reshape(self.shape)
+
 
 class _WholeColumn(Column):
     def __init__(self, column: Column, total: int) -> None:
@@ -156,6 +177,9 @@ class _WholeColumn(Column):
 
     def rows(self, indices: Indices) -> list[Any]:
         return self._column.rows(indices[:, 0].copy())
+
+    def row(self, index: Any) -> Any:
+        return self._column.row(index[0])
 
 
 def _unwrap(source: Any) -> tuple[FieldSource, Indices | None]:
@@ -207,93 +231,3 @@ def _choose(source: FieldSource, fields: Iterable[Any] | None) -> list[Column]:
     if not keys or any(key not in known for key in keys):
         raise KeyError(f"fields must name some of the source's, which are {known}, not {keys}")
     return [column for path, column in columns if path[0] in keys]
-
-
-def _infer_axis(cut: list[Column], rank: int, lengths: Indices | None, chosen: bool) -> int:
-    ranks = [len(column.shape) for column in cut]
-    if max(ranks) < rank:
-        return 0
-    if lengths is not None:
-        return 1 if len(lengths) == cut[0].length else 0
-    if min(ranks) < rank and not chosen:
-        raise ValueError(
-            f"{cut[ranks.index(min(ranks))].name} has too few axes to be cut within each sample. "
-            "Pass axis=0 for windows that run across samples, or fields= to leave it whole."
-        )
-    if rank > 1 and max(ranks) > rank:
-        raise ValueError(
-            f"the samples have more axes than the window's {rank}. Pass axis=1 to cut the first "
-            f"ones (channels last), or axis=-{rank} to cut the last (channels first)."
-        )
-    return 0 if min(ranks) < rank else 1
-
-
-def _axis_of(column: Column, axis: int, rank: int) -> int:
-    dimensions = 1 + len(column.shape)
-    first = axis + dimensions if axis < 0 else axis
-    if not 0 <= first <= dimensions - rank:
-        raise ValueError(
-            f"{column.name} has shape {(column.length, *column.shape)}, which lacks {rank} axes "
-            f"from axis {axis} on. Choose the fields to cut with fields=."
-        )
-    return first
-
-
-def _stacked_shapes(column: Column, axis: int, rank: int) -> Indices:
-    """The column's length and each row's shape. Rows may differ only where they are cut."""
-    shapes = np.insert(column.row_shapes(), 0, column.length, axis=1)
-    fixed = shapes if axis == 0 else np.delete(shapes, slice(axis, axis + rank), axis=1)
-    if len(odd := np.flatnonzero((fixed != fixed[0]).any(axis=1))):
-        raise ValueError(
-            f"{column.name} has shape {shapes[0, 1:].tolist()} in sample 0 but "
-            f"{shapes[odd[0], 1:].tolist()} in sample {odd[0]}, so its windows would differ too"
-        )
-    return shapes
-
-
-def _common_extents(shapes: dict[Column, Indices], axes: dict[Column, int], rank: int) -> Indices:
-    found = np.broadcast_arrays(*(s[:, axes[c] : axes[c] + rank] for c, s in shapes.items()))
-    first, *others = shapes
-    for column, extents in zip(others, found[1:], strict=True):
-        if len(odd := np.flatnonzero((extents != found[0]).any(axis=1))):
-            raise ValueError(
-                f"fields are cut alike, but in sample {odd[0]} {first.name} has "
-                f"{found[0][odd[0]].tolist()} steps and {column.name} has "
-                f"{extents[odd[0]].tolist()}. Choose the fields to cut with fields=."
-            )
-    return found[0]
-
-
-def _episodes_in_rows(
-    count: int, extents: Indices, lengths: Indices | None, chosen: Indices | None
-) -> tuple[Indices, Indices]:
-    rows = np.arange(count) if chosen is None else chosen
-    extents = np.broadcast_to(extents, (count, extents.shape[1]))[rows]
-    if lengths is None:
-        return rows, extents
-    if len(lengths) != count:
-        subset = "" if chosen is None else ", for the whole dataset that the Subset is of"
-        raise ValueError(f"lengths has {len(lengths):,} entries but needs {count:,}{subset}")
-    if len(odd := np.flatnonzero(lengths[rows] > extents[:, 0])):
-        raise ValueError(
-            f"lengths gives episode {rows[odd[0]]} {lengths[rows[odd[0]]]:,} steps, "
-            f"but it has room for {extents[odd[0], 0]:,}"
-        )
-    extents[:, 0] = lengths[rows]
-    return rows, extents
-
-
-def _episodes_across_rows(
-    column: Column, extents: Indices, lengths: Indices | None
-) -> tuple[Indices, Indices]:
-    ends = column.file_ends()
-    if lengths is not None:
-        if lengths.sum() != column.length:
-            raise ValueError(
-                f"lengths must have an entry for each of the {column.length:,} samples or add up "
-                f"to that, but its {len(lengths):,} entries add up to {lengths.sum():,}"
-            )
-        ends = np.union1d(ends, lengths.cumsum())
-    extents = np.repeat(extents[:1], len(ends), axis=0)
-    extents[:, 0] = np.diff(ends, prepend=0)
-    return ends - extents[:, 0], extents
