@@ -1,8 +1,9 @@
-"""torchdata's convention: an iterable, or its iterator, may have a `state_dict` of its own."""
+"""Users' samplers and streams. As in torchdata, they or their iterators may have a state."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -30,3 +31,10 @@ def load_state(iterable: Iterable[Any], state: dict[str, Any] | None) -> Iterato
     if "iterator" in state:
         iterator.load_state_dict(state["iterator"])  # type: ignore[attr-defined]
     return iterator
+
+
+def only_advanced(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Shields an iterator from `islice`, whose `iter()` would rewind many hand-written ones."""
+    if type(iterator).__module__ == "builtins":
+        return iterator
+    return map(next, itertools.repeat(iterator))

@@ -67,6 +67,19 @@ def clear_worker_info() -> None:
     _worker._worker_info = None
 
 
+_stock_new_shared = torch.UntypedStorage._new_shared
+
+
+def replace_shared_storages(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:
+    """In a worker, collate functions ask for /dev/shm to save torch's transport a copy."""
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        storage = allocate(size) if torch.device(device).type == "cpu" else None
+        return _stock_new_shared(size, device=device) if storage is None else storage
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+
+
 def pin(batch: Any) -> Any:
     return _pin_memory.pin_memory(batch)
 

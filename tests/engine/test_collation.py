@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 import feedline
 from tests.engine.support import Items, assert_same
@@ -59,11 +59,15 @@ def test_parts_that_disagree_or_hold_text(size):
     assert_same(list(ours), list(torch.utils.data.DataLoader(Items(40, sample), 8)))
 
 
-def test_a_custom_collate_fn_allocates_nothing_in_dev_shm():
+@sizes
+@pytest.mark.parametrize("inner", [default_collate, collate_tensor_fn])
+def test_a_custom_collate_fn_allocates_nothing_in_dev_shm(inner, size):
     def collate(samples):
-        return default_collate(samples).is_shared()
+        batch = inner(samples)
+        assert batch.sum() == 2 * size
+        return batch.is_shared()
 
-    dataset = Items(2, lambda index: torch.ones(3))
+    dataset = Items(2, lambda index: torch.ones(size))
     assert list(torch.utils.data.DataLoader(dataset, 2, num_workers=1, collate_fn=collate)) == [
         True
     ]

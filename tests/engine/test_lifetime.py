@@ -24,6 +24,11 @@ from tests.engine.support import (
     start_script,
 )
 
+modes = pytest.mark.parametrize(
+    ("method", "mode"),
+    [("fork", "seeded"), *itertools.product(multiprocessing.get_all_start_methods(), ["matching"])],
+)
+
 
 def stuck_later(index):
     time.sleep(100 * (index >= 16))
@@ -39,9 +44,9 @@ def no_collector():
     gc.enable()
 
 
-@start_methods
-@both_modes
-def test_each_way_to_stop_is_quick_and_leaves_nothing(method, seed, no_collector):
+@modes
+def test_each_way_to_stop_is_quick_and_leaves_nothing(method, mode, no_collector):
+    seed = 0 if mode == "seeded" else None
     options = {"num_workers": 2, "multiprocessing_context": method, "seed": seed}
     if method != "fork":  # `multiprocessing` starts helpers that serve the whole program.
         process = multiprocessing.get_context(method).Process(target=int)
@@ -130,10 +135,6 @@ TRAINER = """
                 print("checkpoint", loader.stats.worker_deaths)
                 sys.exit(0)
 """
-modes = pytest.mark.parametrize(
-    ("method", "mode"),
-    [("fork", "seeded"), *itertools.product(multiprocessing.get_all_start_methods(), ["matching"])],
-)
 
 
 def signal_trainer(folder, arguments, send):

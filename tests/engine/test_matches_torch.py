@@ -182,6 +182,22 @@ def test_many_batches_to_a_message(order, persistent):
     assert_matches(dataset, lambda: options | order(1203), (150, 299, None))
 
 
+class Rewinding(data.IterableDataset):
+    def __iter__(self):
+        self.left = [[0, 1], [2, 3], [4, 5]]
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop()
+
+
+def test_iterators_that_rewind_in_iter():
+    assert_matches(Rewinding(), batch_size=2, stops=[9, 9])
+    assert_matches(range(6), batch_sampler=Rewinding(), stops=[9, 9])
+
+
 def test_a_persistent_stream_after_a_break():
     options = {"batch_size": 2, "num_workers": 2, "persistent_workers": True}
     assert_matches(Stream(200, draws), stops=(3, 5, None), **options)

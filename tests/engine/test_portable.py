@@ -15,7 +15,7 @@ CHOSEN = [
     "test_recovery.py::test_a_dead_worker_is_replaced_and_its_work_redone[0.004-fork]",
     "test_seeded.py::test_any_number_of_workers_gives_the_same[shared batches]",
     "test_shipping.py::test_open_files_read_as_in_one_process",
-    "test_lifetime.py::test_each_way_to_stop_is_quick_and_leaves_nothing[seeded-fork]",
+    "test_lifetime.py::test_each_way_to_stop_is_quick_and_leaves_nothing[fork-seeded]",
 ]
 
 

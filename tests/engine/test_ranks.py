@@ -106,7 +106,7 @@ def test_a_distributed_samplers_draws_do_not_depend_on_the_ranks():
 
 def test_sharding_twice_or_without_a_process_group_is_an_error(monkeypatch):
     sampler = data.BatchSampler(data.DistributedSampler(range(4), 2, 0), 2, False)
-    with pytest.raises(ValueError, match="twice.*DistributedSampler"):
+    with pytest.raises(ValueError, match=r"twice.*DistributedSampler"):
         feedline.DataLoader(range(4), batch_sampler=sampler, shard=True)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):

@@ -244,7 +244,8 @@ class Session:
         self.closed = True
         if self._line is not None:
             self._line.pool.end()
-            self._line.inboxes.clear()
+            for inbox in self._line.inboxes.values():
+                inbox.clear()
             monitor = self._line.monitor
             if monitor is not None:
                 monitor.needs_workers = self._line.estimate.seconds > WORTH_A_WORKER_S

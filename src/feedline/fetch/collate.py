@@ -255,11 +255,19 @@ class Collator:
     def _tensor_entry(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         return to_tensors(self._stack_tensors(batch))
 
+    def _storage(self, size: int) -> torch.UntypedStorage | None:
+        if self.allocate is np.empty:  # No batch is being collated.
+            return None
+        if size < LARGE_BYTES:
+            return torch.UntypedStorage(size)
+        return _from_numpy(self.allocate((size,), np.uint8)).untyped_storage()
+
     def serve_default_collate(self) -> None:
         """Make `default_collate` itself stack through this object. For workers only.
 
         There torch's would allocate in /dev/shm and cast every sample to the first one's dtype.
         """
+        torch_private.replace_shared_storages(self._storage)  # For MONAI's, PyG's and the like.
         live = torch_private.collate_fn_map
         tensor_fn, array_fn = torch_private.STOCK_COLLATE_FNS[:2]
         if getattr(live[torch.Tensor], "stock", live[torch.Tensor]) is not tensor_fn:

@@ -15,7 +15,7 @@ import torch
 from feedline.fetch.fetcher import Fetcher, Sink
 from feedline.fetch.seeding import Seeder
 from feedline.fetch.work import Failure, Recipe, Run
-from feedline.stateful import load_state, save_state
+from feedline.stateful import load_state, only_advanced, save_state
 
 #: So many samples of each replica are compared, to tell whether the stream ignores the workers.
 FINGERPRINTED_SAMPLES = 256
@@ -122,7 +122,7 @@ class StreamFetcher(Fetcher):
         self._seed()
         self._batches += 1
         size = self.recipe.batch_size or 1
-        samples = list(itertools.islice(self._samples, size))
+        samples = list(itertools.islice(only_advanced(self._samples), size))
         if len(samples) < size:
             self._samples = None
             if self.recipe.drop_last:

@@ -16,7 +16,7 @@ from feedline.plan.ranks import Share
 from feedline.plan.sampler_draws import Draws
 from feedline.plan.schedule import Cursor
 from feedline.protocol import Indices
-from feedline.stateful import load_state, save_state
+from feedline.stateful import load_state, only_advanced, save_state
 
 #: From positions to indices.
 Lookup = Callable[[Indices], Indices]
@@ -180,9 +180,12 @@ class SampledOrder(Order):
         if self._items is None:
             self._items = load_state(self._sampler, self._state)
         if self._state is None and self.cursor.start:
-            self._head = list(itertools.islice(self._items, min(self.cursor.start, _SPARES)))
+            self._head = list(
+                itertools.islice(only_advanced(self._items), min(self.cursor.start, _SPARES))
+            )
             skipped = itertools.chain(
-                self._head, itertools.islice(self._items, self.cursor.start - len(self._head))
+                self._head,
+                itertools.islice(only_advanced(self._items), self.cursor.start - len(self._head)),
             )
             if self._whole_batches:
                 self._position = sum(map(len, skipped))
@@ -201,7 +204,7 @@ class SampledOrder(Order):
         assert self._items is not None
         rank, ranks, exact = self._share
         step = self.cursor.step
-        items = list(itertools.islice(self._items, step))
+        items = list(itertools.islice(only_advanced(self._items), step))
         if len(self._head) < _SPARES + ranks:
             self._head += items
         if len(items) < step:

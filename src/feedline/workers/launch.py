@@ -116,6 +116,7 @@ def _template_main(link: Link, inheritance: Inheritance) -> None:
                 continue
             request, fds, _, _ = socket.recv_fds(requests, TASK_NUMBER.size, 2)
             if not request:
+                serve.await_lifeline()
                 return
             (slot,) = TASK_NUMBER.unpack(request)
             with socket.socket(fileno=fds[0]) as channel, socket.socket(fileno=fds[1]) as lifeline:

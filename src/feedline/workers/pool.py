@@ -278,13 +278,15 @@ class LocalPool:
 
     def describe(self) -> str:
         board = self._crew.launcher.board
-        busy = [w for w in self._crew.workers if not w.ready or self._holding(w)[0]]
-        board.request_stacks([worker.pid for worker in busy if worker.pid and not worker.gone])
+        doing = {
+            worker: f"loading {sample}" if worker.ready else "starting"
+            for worker in self._crew.workers
+            if (sample := self._holding(worker)[0]) or not worker.ready
+        }
+        board.request_stacks([worker.pid for worker in doing if worker.pid and not worker.gone])
         return "\n\n".join(
-            f"Worker {worker.worker_id} (pid {worker.pid}) is "
-            + (f"loading {self._holding(worker)[0]}" if worker.ready else "starting")
-            + f":\n{board.read_stacks(worker.slot)}"
-            for worker in busy
+            f"Worker {w.worker_id} (pid {w.pid}) is {words}:\n{board.read_stacks(w.slot)}"
+            for w, words in doing.items()
         )
 
     def dismiss(self) -> None:

@@ -90,7 +90,13 @@ def main(link: Link, inheritance: Inheritance) -> None:
     board = settle_in(link, inheritance)
     board.write_stacks_here(link.slot)
     host.keep_heap()
-    _Worker(link, inheritance, board).serve()
+    if not _Worker(link, inheritance, board).serve():
+        await_lifeline()
+
+
+def await_lifeline() -> None:
+    """The trainer is gone. On the portable path, the lifeline's thread has files to remove."""
+    time.sleep(1)
 
 
 def _seed_torch(seed: int) -> None:
@@ -157,7 +163,8 @@ class _Worker:
                 return
             yield pickle.loads(body[: size - claim.nbytes])
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """Returns whether the trainer asked for the end."""
         if self._queue is not None:
             self._selector.add(self._queue, "queue")
         for kind, content in self._messages():
@@ -173,10 +180,11 @@ class _Worker:
                 self._set_up(content)
                 self._channel.post((messages.READY, None))
             elif self._inheritance.recipe is not None:
-                return
+                return True
             else:
                 self._release()
                 self._channel.post((messages.RELEASED, None))
+        return False
 
     def _set_up(self, setup: Setup) -> None:
         self._place = f"DataLoader worker process {setup.worker_id}"
