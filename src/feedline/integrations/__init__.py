@@ -7,13 +7,20 @@ its patches leave alone every loader that the engine does not drive.
 from __future__ import annotations
 
 import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
-import wrapt
 from torch.utils.data import DataLoader
 
-#: For each module of a framework, the function that patches it.
-_ADAPTERS: dict[str, str] = {}
+from feedline.integrations.patching import when_imported
+
+#: For each module of a framework, the adapter that patches it.
+_ADAPTERS = {
+    "accelerate.data_loader": "for_accelerate",
+    "lightning.pytorch": "for_lightning",
+    "pytorch_lightning": "for_lightning",
+}
 
 
 def adapt(loader: DataLoader[Any]) -> None:
@@ -23,5 +30,9 @@ def adapt(loader: DataLoader[Any]) -> None:
 
 @functools.cache
 def watch_frameworks() -> None:
-    for module, patch in _ADAPTERS.items():
-        wrapt.register_post_import_hook(f"{__name__}.{patch}", module)
+    for name, adapter in _ADAPTERS.items():
+        when_imported(name, functools.partial(_patch, adapter))
+
+
+def _patch(adapter: str, framework: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.{adapter}").patch(framework)

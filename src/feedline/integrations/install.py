@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from feedline import loader as ours
 from feedline import torch_private
 from feedline.engine.engine import Engine, needs_torch_iterator
-from feedline.engine.iterator import EpochIterator
+from feedline.engine.iterator import epoch_observers
 from feedline.integrations import watch_frameworks
+from feedline.integrations.patching import inherited_settings
 from feedline.options import AutoWorkers, Options
 from feedline.tuning.monitor import first_guess
 
@@ -35,7 +36,12 @@ class Installation:
         """Epochs under way, and persistent workers, stay on the engine until they end."""
         if self in _active:
             _active.remove(self)
+            if self.on_iterate is not None:
+                epoch_observers.remove(self.on_iterate)
             _update()
+
+    def __reduce__(self) -> Any:
+        return install, ("auto" if self.auto else None,)  # In a spawned child.
 
     def __enter__(self) -> Installation:
         return self
@@ -47,7 +53,9 @@ class Installation:
 def install(
     num_workers: Literal["auto"] | None = None, *, on_iterate: Observer | None = None
 ) -> Installation:
-    """Give every torch `DataLoader` in this process the engine, subclasses included.
+    """Give every torch `DataLoader` the engine, subclasses included.
+
+    It holds in this process and in those that `multiprocessing` starts from it.
 
     Args:
         num_workers: By default each loader keeps its own number and gives torch's batches. "auto"
@@ -59,6 +67,8 @@ def install(
     watch_frameworks()
     installation = Installation(num_workers == "auto", on_iterate)
     _active.append(installation)
+    if on_iterate is not None:
+        epoch_observers.append(on_iterate)
     _update()
     return installation
 
@@ -80,7 +90,8 @@ def options_of(loader: object) -> Options | None:
         return None
     if isinstance(loader, ours.DataLoader):
         return loader._options
-    if not _active:
+    # torchdata's loader is a subclass with an iterator of its own.
+    if not _active or type(loader).__module__.startswith("torchdata."):
         return None
     return Options(
         auto=any(installation.auto for installation in _active)
@@ -111,17 +122,9 @@ def _tunable(loader: DataLoader[Any]) -> Iterator[None]:
         vars(loader).update(own)
 
 
-def _attach(self: EpochIterator, loader: DataLoader[Any], *arguments: Any) -> None:
-    _stock_attach(self, loader, *arguments)
-    for installation in list(_active):
-        if installation.on_iterate is not None:
-            installation.on_iterate(loader)
-
-
-_stock_attach = EpochIterator.attach
 _stock_get_iterator = DataLoader._get_iterator
 
 
 def _update() -> None:
+    inherited_settings()["feedline.install"] = tuple(_active)
     DataLoader._get_iterator = _get_iterator if _active else _stock_get_iterator  # type: ignore[method-assign, assignment]
-    EpochIterator.attach = _attach if _active else _stock_attach  # type: ignore[method-assign, assignment]

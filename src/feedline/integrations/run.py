@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.integrations.install import engine_of, install
+from feedline.integrations.patching import around, inherited_settings, when_imported
 from feedline.integrations.script import run_script
 from feedline.stats import Stats
+
+_LIGHTNING_LAUNCHERS = [
+    f"{package}.strategies.launchers.subprocess_script"
+    for package in ("lightning.fabric", "lightning_fabric")
+]
 
 
 class _Alike:
@@ -36,12 +45,17 @@ class Summary:
     """Notes the loaders that run, without keeping them or their datasets alive."""
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._seen: weakref.WeakSet[Stats] = weakref.WeakSet()
         self._loaders: dict[str, _Alike] = {}
 
-    @property
-    def has_loaders(self) -> bool:
-        return bool(self._loaders)
+    def __reduce__(self) -> Any:
+        return _summary_of_a_child, ()
+
+    def show(self, even_if_empty: bool = False) -> None:
+        if os.getpid() == self._pid and (self._loaders or even_if_empty):
+            sys.stdout.flush()
+            sys.stderr.write(f"\n{self}\n")  # In one piece, since ranks share a terminal.
 
     def note(self, loader: DataLoader[Any]) -> None:
         stats = engine_of(loader).resources.stats
@@ -61,6 +75,13 @@ class Summary:
             advice = stats.advice() or "Nothing to change."
             parts.append(f"{heading}: {description}{among}\n{stats}\nNext: {advice}")
         return "\n\n".join(parts)
+
+
+def _summary_of_a_child() -> Summary:
+    summary = Summary()
+    install(on_iterate=summary.note)
+    atexit.register(summary.show)
+    return summary
 
 
 def _describe(loader: DataLoader[Any]) -> str:
@@ -89,10 +110,26 @@ def run_command(argv: list[str]) -> int:
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
         parser.error("name the script or module to run")
-    summary, pid = Summary(), os.getpid()
+    relaunch = ["-m", "feedline", "run", *(["--num-workers=auto"] if arguments.num_workers else [])]
+    for launcher in _LIGHTNING_LAUNCHERS:
+        when_imported(launcher, functools.partial(_launch_ranks_with, relaunch))
+    summary = inherited_settings()["feedline.run"] = Summary()
     with install(arguments.num_workers, on_iterate=summary.note):
         status = run_script(command, arguments.module)
-    if os.getpid() == pid and (summary.has_loaders or not status):
-        sys.stdout.flush()
-        sys.stderr.write(f"\n{summary}\n")  # In one piece, since ranks share a terminal.
+    summary.show(even_if_empty=not status)
     return status
+
+
+def _launch_ranks_with(relaunch: list[str], launcher: ModuleType) -> None:
+    """Lightning starts the other ranks by running the script again, which would leave us out."""
+
+    def basic(stock: Callable[[], list[str]]) -> list[str]:
+        python, *rest = stock()
+        return [python, *relaunch, *rest]
+
+    def hydra(stock: Callable[[int], Any], local_rank: int) -> Any:
+        command, folder = stock(local_rank)
+        return basic(lambda: command), folder
+
+    around(launcher, "_basic_subprocess_cmd", basic)
+    around(launcher, "_hydra_subprocess_cmd", hydra)

@@ -1,0 +1,188 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
+
+import feedline
+from tests.integrations.support import Noisy, NoisyStream, engine_runs, indices, python, rows
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore:Checkpoint directory",
+    "ignore:.*LeafSpec",
+)
+lightning = pytest.importorskip("lightning")
+
+from tests.integrations.lightning_runs import Recorder, fit, resumed_runs, trainer  # noqa: E402
+
+
+def ours(dataset=None, **options):
+    dataset = dataset or Noisy(12)
+    if isinstance(dataset, Noisy) and "sampler" not in options:
+        options["shuffle"] = True
+    return lambda: feedline.DataLoader(dataset, 4, **options)
+
+
+CASES = {
+    "seed": (ours(seed=1), {}),
+    "workers": (ours(seed=1, num_workers=2, persistent_workers=True), {}),
+    "drawn seed": (ours(num_workers="auto"), {}),
+    "sampler": (ours(seed=1, sampler=WeightedRandomSampler([1] * 12, 12)), {}),
+    "stream": (ours(NoisyStream(12), seed=1), {}),
+    "stream with workers": (ours(NoisyStream(12), seed=1, num_workers=2), {}),
+    "max_steps": (ours(seed=1), {"max_steps": 8, "max_epochs": -1}),
+    "batch limit": (ours(seed=1), {"limit_train_batches": 2}),
+    "reloaded": (ours(seed=1), {"reload_dataloaders_every_n_epochs": 1}),
+    "reloaded stream": (ours(NoisyStream(12), seed=1), {"reload_dataloaders_every_n_epochs": 1}),
+    "cycling": (lambda: [ours(seed=1)(), ours(Noisy(8), seed=2)()], {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_sees_the_rest_of_an_unbroken_one(case, tmp_path):
+    make_loader, options = CASES[case]
+    with engine_runs() as runs:
+        whole, resumed = resumed_runs(make_loader, tmp_path, **options)
+    assert {loader.stats.mode for loader in runs} == {"seeded"}
+    assert len({json.dumps(batch) for _, batch in whole}) == len(whole) >= 6
+    assert {name.split()[0] for name in resumed} == {"step", "epoch", "validation"}
+    for name, (trained, rest) in resumed.items():
+        assert rest == whole[trained:], name
+
+
+def test_a_checkpoint_without_a_state_resumes_under_install(tmp_path):
+    with feedline.install("auto"):
+        whole, resumed = resumed_runs(
+            lambda: TorchLoader(Noisy(12), 4, True, generator=torch.Generator().manual_seed(1)),
+            tmp_path,
+            only=("step 4", "step 6", "epoch 3"),
+        )
+    for name, (trained, rest) in resumed.items():
+        assert rest == whole[trained:], name
+
+
+def test_fit_sees_the_epochs_of_a_plain_loop():
+    loader = ours(seed=1)()
+    expected = [[epoch, batch] for epoch in range(3) for batch in rows(loader)]
+    assert fit(ours(seed=1, num_workers=2)) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.fit.ckpt_path=")
+def test_a_step_that_was_interrupted_is_repeated(tmp_path):
+    class Failing(lightning.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_step == 4:
+                raise OSError("out of memory")
+
+    saving = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path)
+    with pytest.raises(OSError, match="out of memory"):
+        fit(ours(seed=1), callbacks=[Failing(), saving], enable_checkpointing=True)
+    assert fit(ours(seed=1), saving.ckpt_path) == fit(ours(seed=1))[4:]
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_run_that_reached_max_steps_can_be_extended(steps, tmp_path):
+    options = {"max_epochs": -1, "limit_val_batches": 0}
+    resumed_runs(ours(seed=1), tmp_path, only=(), max_steps=steps, **options)
+    rest = fit(ours(seed=1), tmp_path / f"epoch {steps}.ckpt", max_steps=10, **options)
+    assert rest == fit(ours(seed=1), max_steps=10, **options)[steps:]
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 5, "max_epochs": -1}])
+def test_another_dataset_may_follow_the_end_of_an_epoch(limit, tmp_path):
+    resumed_runs(ours(seed=1), tmp_path, only=(), **limit)
+    loader = feedline.DataLoader(Noisy(10), 5, shuffle=True, seed=2)
+    seen = fit(lambda: loader, tmp_path / "epoch 3.ckpt", **limit)
+    loader.set_epoch(1)
+    assert seen == [[1, batch] for batch in rows(loader)]
+
+
+def test_matching_mode_resumes_in_the_samplers_order(tmp_path):
+    def make_loader():
+        sampler = DistributedSampler(Noisy(12), num_replicas=1, rank=0)
+        return feedline.DataLoader(Noisy(12), 4, sampler=sampler, num_workers=1)
+
+    whole, resumed = resumed_runs(make_loader, tmp_path, only=("step 4", "step 6", "epoch 3"))
+    for name, (trained, rest) in resumed.items():
+        assert indices(b for _, b in rest) == indices(b for _, b in whole[trained:]), name
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_matching_mode_gives_torchs_batches(workers):
+    def run(kind):
+        return fit(lambda: kind(Noisy(12), 4, shuffle=True, num_workers=workers))
+
+    expected = run(TorchLoader)
+    with engine_runs() as runs:
+        assert run(feedline.DataLoader) == expected
+        with feedline.install():
+            assert run(TorchLoader) == expected
+    assert [type(loader) for loader in runs] == [feedline.DataLoader] * 3 + [TorchLoader] * 3
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+@pytest.mark.parametrize("stage", ["validate", "predict"])
+def test_evaluation_keeps_every_option(stage, in_hook):
+    options = {"seed": 3, "memory_limit": "64MB", "on_error": "skip", "num_workers": "auto"}
+
+    def make_loader():
+        return feedline.DataLoader(Noisy(10, broken=2), batch_size=4, **options)
+
+    model = Recorder(evaluation=make_loader)
+    with engine_runs() as runs:
+        getattr(trainer(), stage)(model, None if in_hook else make_loader())
+    assert [loader._options for loader in runs] == [make_loader()._options]
+    assert indices(model.evaluated)[3:] == list(range(3, 10))
+    assert [skipped.key for skipped in runs[0].stats.skipped] == [2]
+    assert model.evaluated[1:] == rows(make_loader())[1:]
+
+
+def test_fabric_keeps_the_engine_and_the_seed():
+    expected = ours(seed=1)()
+    with engine_runs() as runs:
+        loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(ours(seed=1)())
+        seen = rows(loader), rows(loader)
+    assert len(runs) == 2
+    assert seen == (rows(expected), rows(expected))
+
+
+@pytest.fixture(scope="module")
+def ddp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ddp")
+    script = Path(__file__).with_name("lightning_runs.py")
+    result = python("-m", "feedline", "run", script, folder=folder)
+    assert result.returncode == 0, result.stderr
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", ["seed", "drawn seed", "sampler", "shard", "stream"])
+def test_ddp_splits_each_epoch_and_resumes(ddp, case):
+    epochs = [
+        [index for rank in ddp for index in indices(b for e, b in rank[case][0] if e == epoch)]
+        for epoch in range(2)
+    ]
+    assert [len(set(epoch)) for epoch in epochs] == [24, 24]
+    assert epochs[0] != epochs[1] or case == "stream"
+    for whole, resumed in (rank[case] for rank in ddp):
+        assert len(resumed) == 3
+        for name, (trained, rest) in resumed.items():
+            assert rest == whole[trained:], name
+
+
+def test_ddp_takes_its_order_from_the_seed(ddp):
+    first, other = ([b for _, b in run] for run in (ddp[0]["seed"][0], ddp[0]["other seed"]))
+    assert indices(first) != indices(other)
+
+
+def test_ddp_evaluates_each_sample_once_with_every_option(ddp):
+    for stage in ("validate", "predict"):
+        assert sorted(i for rank in ddp for i in indices(rank[stage])) == list(range(24))
+    assert [rank["options kept"] for rank in ddp] == [[True, True]] * 2
+    assert all("cannot tell which samples" in rank["refusal"] for rank in ddp)
+
+
+def test_feedline_run_reaches_the_ranks_that_lightning_starts(ddp):
+    assert [rank["installed epochs"] for rank in ddp] == [2, 2]
