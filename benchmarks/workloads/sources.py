@@ -92,9 +92,9 @@ def hdf5_gzip_auto_chunks():
 
 
 def hdf5_block_shuffle():
-    """The same file with a cache of a fifth of its size: the sampler against a full shuffle."""
+    """The same file with a cache of two fifths of its size: the sampler against a full shuffle."""
     path = hdf5_file("auto", lambda: pictures(10_000), compression="gzip")
-    dataset = feedline.HDF5Dataset(path, ("x", "y"), cache_limit="25MB")
+    dataset = feedline.HDF5Dataset(path, ("x", "y"), cache_limit="50MB")
     sampler = feedline.BlockShuffleSampler(dataset)
     contenders = feedline_loaders(dataset, 64, ["auto"], sampler=sampler, shuffle=False)
     contenders |= feedline_loaders(dataset, 64, [CORES], label="full shuffle")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from feedline import ArrayDataset, PackedList
+from feedline.system import mapped
 from tests.sources.checks import (
     NUMBER_DTYPES,
     assert_same,
@@ -33,11 +34,11 @@ VIEWS = {
     shape=st.lists(st.sampled_from([1, 2, 7, 30]), min_size=1, max_size=3),
     dtype=st.sampled_from(NUMBER_DTYPES),
     view=st.sampled_from(list(VIEWS)),
-    mapped=st.booleans(),
+    on_disk=st.booleans(),
 )
-def test_any_array_reads_as_numpy_does(tmp_path_factory, shape, dtype, view, mapped):
+def test_any_array_reads_as_numpy_does(tmp_path_factory, shape, dtype, view, on_disk):
     array = stored = numbers(shape, dtype)
-    if mapped:
+    if on_disk:
         path = tmp_path_factory.mktemp("array") / "x.npy"
         np.save(path, array)
         stored = np.load(path, mmap_mode="r")
@@ -93,6 +94,13 @@ def test_a_memory_map_is_pickled_by_name_unless_it_has_edits_or_no_file(tmp_path
     assert (pickle.loads(pickle.dumps(ArrayDataset(edited)))[0] == -1).all()
     (tmp_path / "x.npy").unlink()
     assert_same(pickle.loads(pickle.dumps(by_name))[0], array[10])
+
+
+@pytest.mark.parametrize("bytes_per_call", [150, 1000])
+def test_a_copy_too_large_for_one_system_call_is_split(tmp_path, monkeypatch, bytes_per_call):
+    monkeypatch.setattr(mapped, "_MOST_BYTES_PER_CALL", bytes_per_call)
+    np.save(tmp_path / "x.npy", array := numbers((20, 100)))
+    assert_source_gives(ArrayDataset(np.load(tmp_path / "x.npy", mmap_mode="r")), list(array))
 
 
 def test_records_and_objects_are_left_to_the_collate_function():

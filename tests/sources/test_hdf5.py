@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from feedline import HDF5Dataset
 from feedline.sources.data_files import MOST_OPEN_FILES
-from feedline.sources.hdf5 import codec
+from feedline.sources.hdf5 import block_cache, codec
 from feedline.system.files import ON_LINUX
 from tests.sources.checks import (
     NUMBER_DTYPES,
@@ -213,7 +213,9 @@ def test_a_file_that_this_process_is_still_writing_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(not ON_LINUX, reason="elsewhere two workers may decode one chunk at once")
-def test_workers_decode_each_chunk_once_between_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize("large_slab_bytes", [1, 1 << 30])
+def test_workers_decode_each_chunk_once_between_them(tmp_path, monkeypatch, large_slab_bytes):
+    monkeypatch.setattr(block_cache, "_LARGE_SLAB_BYTES", large_slab_bytes)
     data = numbers((400, 40, 40))
     dataset = HDF5Dataset(write(tmp_path / "a.h5", data, chunks=(20, 8, 8), compression=1), "x")
     context = multiprocessing.get_context("fork")

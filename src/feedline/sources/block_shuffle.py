@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Sampler, Subset
 
 from feedline.protocol import Indices
 from feedline.random_state import draw_seed
+from feedline.sizes import format_bytes
 from feedline.sources.column import Blocks
 from feedline.sources.source import FieldSource
 
@@ -49,6 +50,11 @@ class BlockShuffleSampler(Sampler[int]):
             raise ValueError(
                 "this dataset has no compressed HDF5 chunks to align with, so pass block_size, "
                 "or use shuffle=True"
+            )
+        elif blocks.size > blocks.cache_size:
+            raise ValueError(
+                f"the rows that share chunks take {format_bytes(blocks.size)}, but the cache holds "
+                f"{format_bytes(blocks.cache_size)}; raise the dataset's cache_limit"
             )
         else:
             ends = blocks.ends

@@ -1,8 +1,8 @@
 """Reading chunked data through a cache of decoded blocks that all workers share.
 
 A block is a slab where possible: all the chunks that cover the same rows, laid out row by row, so
-that a sample is one copy. Where slabs are too large, or only a patch of one is wanted, a block is
-a single chunk.
+that a sample is one copy. Where a slab exceeds the cache, or only a patch of one is wanted, a
+block is a single chunk.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +23,8 @@ from feedline.sources.file_columns import MultiFileColumn
 from feedline.sources.runs import Shape, c_strides, copy_runs, split_into_runs
 from feedline.sources.store import ByteRing
 
-# Each worker holds one slab in its own memory while it decodes it.
-_LARGEST_SLAB_BYTES = 256 << 20
+# A worker decodes a slab in its own memory, so only a few may work on larger ones at a time.
+_LARGE_SLAB_BYTES = 256 << 20
 _ENTRY_OVERHEAD_BYTES = 32
 
 Slices = tuple[slice, ...]
@@ -66,9 +67,9 @@ class ChunkedColumn(MultiFileColumn):
 
     def use_cache(self, ring: ByteRing, first_key: int, holds_everything: bool) -> None:
         self._ring, self._first_key, self._holds_everything = ring, first_key, holds_everything
-        small = self._slab_bytes <= _LARGEST_SLAB_BYTES
+        small = self._slab_bytes <= _LARGE_SLAB_BYTES
         self._slabs_for_boxes = self._chunks_per_slab == 1 or (small and holds_everything)
-        self._slabs_for_rows = self._slabs_for_boxes or (small and ring.fits(2 * self._slab_bytes))
+        self._slabs_for_rows = self._slabs_for_boxes or ring.fits(self._slab_bytes)
 
     def _load(self, owner: int, corner: Shape, out: NDArray[Any]) -> None:
         """Fill `out` from the box at `corner` in a file. It consists of whole chunks."""
@@ -165,19 +166,17 @@ class ChunkedColumn(MultiFileColumn):
         """Fill the boxes' parts from the block. False if another is decoding it just now."""
         if self._serve_from_cache(block):
             return True
-        data = np.empty(block.shape, self.dtype)
-        if not self._ring.fits(data.nbytes):
-            self._load(block.owner, block.corner, data)
-        else:
-            with self._ring.claim(block.key, wait) as granted:
-                if not granted:
-                    return False
-                if self._serve_from_cache(block):
-                    return True
+        ring, claim = self._ring, block.key
+        size = math.prod(block.shape) * self.dtype.itemsize
+        if size > _LARGE_SLAB_BYTES:
+            claim = ring.count + block.key % max(ring.limit // (2 * size), 1)
+        with ring.claim(claim, wait) if ring.fits(size) else nullcontext(True) as granted:
+            if granted and not self._serve_from_cache(block):
+                data = np.empty(block.shape, self.dtype)
                 self._load(block.owner, block.corner, data)
-                self._ring.put(block.key, data.reshape(-1).view(np.uint8))
-        block.hand_out(data)
-        return True
+                ring.put(block.key, data.reshape(-1).view(np.uint8))
+                block.hand_out(data)
+        return granted
 
     def _serve_from_cache(self, block: _Block) -> bool:
         ring = self._ring
