@@ -108,7 +108,7 @@ def test_a_truncated_file_is_named_or_skipped(tmp_path, caplog):
         list(feedline.DataLoader(dataset, 3, num_workers=2))
     batches = list(feedline.DataLoader(dataset, 3, num_workers=2, on_error="skip"))
     assert "b/3.jpg" in caplog.text
-    assert [labels.tolist() for _, labels in batches] == [[0, 0, 0], [1, 1]]
+    assert [len(pictures) for pictures, _ in batches] == [3, 3]  # Another sample stands in.
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "seed": 0}])

@@ -136,6 +136,8 @@ DAMAGED = {
     "truncated and closed": lambda: JPEG[:-3000] + JPEG[-2:],
     "truncated progressive": lambda: UNTIDY["progressive.jpg"]()[:-3000],
     "truncated cmyk": lambda: UNTIDY["cmyk.jpg"]()[:-3000] + JPEG[-2:],
+    "untidy header, closed": lambda: UNTIDY["gap_in_header.jpg"]()[:-3000] + JPEG[-2:],
+    "untidy scan, closed": lambda: UNTIDY["scan_parameters.jpg"]()[:-3000] + JPEG[-2:],
     "zeroed end": lambda: JPEG[:-9000] + bytes(9000),
     "zeroed and closed": lambda: JPEG[:-9000] + bytes(90_000) + JPEG[-2:],
     "zeroed middle": lambda: overwritten(JPEG, bytes(4096)),

@@ -85,11 +85,12 @@ class Decoder:
     def _jpeg(self, path: str, file: io.FileIO) -> Jpeg:
         # Before the read, so that a file which is being rewritten is never taken for intact.
         status = os.fstat(file.fileno())
-        jpeg = Jpeg(path, file.readall())
+        data = file.readall()
+        jpeg = Jpeg(path, data)
         self._check_size(jpeg.width, jpeg.height)
         if self.exif_transpose:
             jpeg.apply_orientation()
-        if status.st_size >= _SMALLEST_REMEMBERED_BYTES:
+        if status.st_size == len(data) >= _SMALLEST_REMEMBERED_BYTES:
             jpeg.intact, jpeg.on_intact = self._intact.look_up(status)
         return jpeg
 

@@ -23,8 +23,10 @@ _NARROWEST_REDUCED = 64
 _SPARE_ROWS = 4
 
 _MARKER = re.compile(rb"\xff([^\x00\xff])(..)", re.DOTALL)  # With its segment's length.
-_FRAME_MARKERS = b"\xc0\xc1\xc2"  # Baseline, extended and progressive.
+_SEQUENTIAL_MARKERS = (b"\xc0", b"\xc1")
+_PROGRESSIVE_MARKER = b"\xc2"
 _SCAN_MARKER = b"\xda"
+_WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
 _FIRST_METADATA_MARKER = b"\xe1"
 _END_MARKER = b"\xff\xd9"
 # libjpeg's warnings that image data is missing or does not add up (jerror.h).
@@ -34,21 +36,39 @@ _LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
 _PADDING_SLACK_BYTES = 16
 
 
-def _survey(data: bytes) -> tuple[int | None, bool]:
-    """Where the header states the height, and whether it has metadata such as EXIF.
+class _Header:
+    """Walks a file's header, and mends its harmless faults in `data`.
 
-    The first is None for rare kinds, such as lossless JPEG.
+    libjpeg reports only its first warning, so one of those would hide damage further on.
     """
-    at, height_at, has_metadata = 2, None, False
-    while (segment := _MARKER.search(data, at)) and (marker := segment[1]) != _SCAN_MARKER:
-        if marker in _FRAME_MARKERS:
-            height_at = segment.end() + 1
-        has_metadata |= marker >= _FIRST_METADATA_MARKER
-        at = segment.start(2) + int.from_bytes(segment[2], "big")
-    return height_at, has_metadata
+
+    #: Where the height stands. None for rare kinds, such as lossless JPEG.
+    height_at: int | None = None
+    has_metadata = False
+
+    def __init__(self, data: bytes) -> None:
+        self.data: bytes | bytearray = data
+        at, is_sequential = 2, False
+        while segment := _MARKER.search(data, at):
+            if segment.start() != at:  # Stray bytes, where only 0xff is allowed.
+                self._mend(at, b"\xff" * (segment.start() - at))
+            marker = segment[1]
+            at = segment.start(2) + max(int.from_bytes(segment[2], "big"), 2)
+            if marker == _SCAN_MARKER:
+                if is_sequential and data[at - 3 : at] != _WHOLE_SCAN:  # From Samsung's phones.
+                    self._mend(at - 3, _WHOLE_SCAN)
+                break
+            if marker in _SEQUENTIAL_MARKERS or marker == _PROGRESSIVE_MARKER:
+                self.height_at, is_sequential = segment.end() + 1, marker in _SEQUENTIAL_MARKERS
+            self.has_metadata |= marker >= _FIRST_METADATA_MARKER
+
+    def _mend(self, at: int, content: bytes) -> None:
+        if not isinstance(self.data, bytearray):
+            self.data = bytearray(self.data)
+        self.data[at : at + len(content)] = content
 
 
-def _is_damage(warning: str, data: bytes) -> bool:
+def _is_damage(warning: str, data: bytes | bytearray) -> bool:
     """Bytes left over after the image data are damage too, unless they are mere padding."""
     if left_over := _LEFT_OVER.search(warning):
         body = data[: data.rfind(_END_MARKER)]
@@ -67,11 +87,12 @@ class Jpeg(Picture):
 
     def __init__(self, path: str, data: bytes) -> None:
         self._path = path
-        self._data = data
-        self._height_at, self._has_metadata = _survey(data)
+        header = _Header(data)
+        self._data, self._height_at = header.data, header.height_at
+        self._has_metadata = header.has_metadata
         try:
-            self.height, self.width, self._colours, _ = simplejpeg.decode_jpeg_header(data)
-        except (ValueError, KeyError):  # An untidy header, or an unusual subsampling.
+            self.height, self.width, self._colours, _ = simplejpeg.decode_jpeg_header(self._data)
+        except (ValueError, KeyError):  # Such as an unusual subsampling.
             self.width, self.height = self._in_pillow().size
             self._colours = ""
 
@@ -103,7 +124,7 @@ class Jpeg(Picture):
 
     def _decode_checked(self, reduction: int, bottom: float) -> Pixels | None:
         """None leaves the verdict to Pillow, which accepts harmless departures from the format."""
-        data: bytes | bytearray = self._data
+        data = self._data
         rows = int(bottom) + (1 + _SPARE_ROWS) * reduction
         if self.intact and self._height_at and rows < self.height:
             # The decoder has no crop of its own, but it stops at the height in the header.
@@ -119,7 +140,7 @@ class Jpeg(Picture):
                 "CMYK" if is_cmyk else "RGBX",
                 min_width=width if reduction > 1 else 0,
                 buffer=misaligned,
-                strict=not self.intact,
+                strict=data is self._data,
             )
         except ValueError as error:
             if _is_damage(str(error), self._data):
