@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, Generic, Literal, TypeVar
 
@@ -45,6 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         threads: Samples that each worker loads at once. Above 1, says that this is safe.
         memory_limit: Bytes, or a size like "2GB", for batches in flight.
         device: Where batches arrive.
+        keep_on_cpu: Keys or positions of the fields that `device` leaves where they are.
         on_error: "skip" replaces a sample that raises by another.
         shard: True gives each rank its share of one order; "exact" neither pads nor drops.
         cluster: "ray" runs the workers on the Ray cluster that this process has joined.
@@ -74,6 +75,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         threads: int = 1,
         memory_limit: int | str | None = None,
         device: Any = None,
+        keep_on_cpu: Collection[str | int] = (),
         on_error: Literal["raise", "skip"] = "raise",
         shard: bool | Literal["exact"] = False,
         cluster: Literal["ray"] | None = None,
@@ -83,6 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "threads": threads,
             "memory_limit": memory_limit,
             "device": device,
+            "keep_on_cpu": keep_on_cpu,
             "on_error": on_error,
             "shard": shard,
             "cluster": cluster,

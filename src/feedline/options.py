@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ class Options:
     threads: int = 1
     memory_limit: int | str | None = None
     device: Any = None
+    keep_on_cpu: Collection[str | int] = ()
     on_error: Literal["raise", "skip"] = "raise"
     shard: bool | Literal["exact"] = False
     cluster: Literal["ray"] | None = None

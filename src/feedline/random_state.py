@@ -67,7 +67,7 @@ def _legacy_numpy_stream(generator: Any) -> Stream:
     # `get_state` and `set_state` take 20 us each. The C state is 624 words and a position.
     memory = (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)
     memory.owner = bits  # type: ignore[attr-defined]
-    words = np.frombuffer(memory, np.uint32)
+    words = np.ctypeslib.as_array(memory)
     reseed = generator.seed
 
     def restore(state: Any) -> None:

@@ -67,7 +67,7 @@ def clear_worker_info() -> None:
     _worker._worker_info = None
 
 
-_stock_new_shared = torch.UntypedStorage._new_shared
+_stock_new_shared: Callable[..., Any] = torch.UntypedStorage._new_shared
 
 
 def replace_shared_storages(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:

@@ -18,6 +18,7 @@ from feedline.engine.epochs import Epochs
 from feedline.engine.iterator import EpochIterator
 from feedline.engine.resources import Resources
 from feedline.engine.session import Session, sampler_listeners
+from feedline.engine.stages import check_device
 from feedline.fetch.stock_datasets import epoch_listeners
 from feedline.options import Options
 from feedline.plan import checkpoint, epoch_calls, ranks, samplers
@@ -88,6 +89,9 @@ class Engine:
                 "DataPipes and custom multiprocessing contexts run on torch's own iterator, "
                 "which has none of Feedline's options"
             )
+        check_device(options)
+        if options.cluster and not loader.num_workers:
+            raise ValueError(f'cluster={options.cluster!r} needs num_workers above 0, or "auto"')
         if isinstance(loader.dataset, IterableDataset):
             options.check_stream()
         elif options.shard and (

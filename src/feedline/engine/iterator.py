@@ -148,4 +148,4 @@ class EpochIterator(torch_private.BaseIterator):
                 raise
 
     def __len__(self) -> int:
-        return len(self._index_sampler)  # type: ignore[arg-type]
+        return len(self._index_sampler)

@@ -100,7 +100,7 @@ class Line:
     def tune(self) -> None:
         if self.monitor is None:
             return
-        tuning = self.monitor.decision(self.pool.size, self.pool.starting)
+        tuning = self.monitor.decision(self.pool)
         if tuning is not None:
             self.pool.resize(tuning.workers)
             stats = self._tally.stats

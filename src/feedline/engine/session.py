@@ -42,6 +42,7 @@ from feedline.stateful import is_stateful
 from feedline.stats import Decision
 from feedline.tuning.monitor import default_memory_limit
 from feedline.workers.crew import Crew
+from feedline.workers.interface import Pool
 from feedline.workers.pool import LocalPool
 
 
@@ -84,7 +85,7 @@ class Session:
         self._line: Line | None = None
         self._fetcher: Any = None
         self._tally = Tally(resources.stats)
-        self.stage = stage_for(loader)
+        self.stage = stage_for(loader, options, resources.arena)
         self.closed = self.has_workers = False
         resources.stats.mode = "matching" if seed is None else "seeded"
         resources.stats.workers, resources.stats.auto = 0, options.auto
@@ -146,7 +147,7 @@ class Session:
         if seed is None:
             drawn = draw_seed(loader.generator)
             seed = cursor.base_seed or drawn  # A stream must be replayed as it first ran.
-        return Recipe(
+        recipe = Recipe(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
             worker_init_fn=loader.worker_init_fn,
@@ -160,6 +161,7 @@ class Session:
             skip_errors=self._options.on_error == "skip",
             told=told,
         )
+        return recipe if self.stage is None else self.stage.prepare(recipe)
 
     def _stream_feed(self, cursor: Cursor, told: int | None) -> Feed:
         assert self._recipe is not None
@@ -221,8 +223,14 @@ class Session:
             monitor = resources.monitor if options.auto and reschedulable else None
             count = monitor.tuning.workers if monitor else self._workers
             recovery = resources.recovery if reschedulable else None
-            self._crew = resources.borrow_crew(self._context)
-            pool = LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)
+            pool: Pool
+            if options.cluster:
+                from feedline.workers.ray_pool import RayPool
+
+                pool = RayPool(recipe, count, resources.recovery)
+            else:
+                self._crew = resources.borrow_crew(self._context)
+                pool = LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)
             self.has_workers = True
             if options.memory_limit is None:
                 limit = default_memory_limit()

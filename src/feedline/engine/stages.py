@@ -10,9 +10,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from feedline import torch_private
+from feedline.fetch.work import Recipe
+from feedline.options import Options
+from feedline.transport.arena import Arena
 
 
 class Stage(Protocol):
+    def prepare(self, recipe: Recipe) -> Recipe:
+        """The recipe without any work that this stage takes over."""
+
     def start(self, batch: Any) -> Any:
         """Begin in the background, as a large batch arrives. Returns a ticket for `finish`."""
 
@@ -31,6 +37,9 @@ class Pinning:
             1, "feedline-pin", devices.set_device, (devices.current_device(),)
         )
 
+    def prepare(self, recipe: Recipe) -> Recipe:
+        return recipe
+
     def start(self, batch: Any) -> Any:
         return self._thread.submit(torch_private.pin, batch)
 
@@ -41,7 +50,11 @@ class Pinning:
         self._thread.shutdown(cancel_futures=True)
 
 
-def stage_for(loader: DataLoader[Any]) -> Stage | None:
+def check_device(options: Options) -> None:
+    """Refuse a device that is absent, when the loader is built."""
+
+
+def stage_for(loader: DataLoader[Any], options: Options, arena: Arena) -> Stage | None:
     if not loader.pin_memory:
         return None
     if loader.pin_memory_device:

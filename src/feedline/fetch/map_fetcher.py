@@ -208,9 +208,10 @@ class MapFetcher(Fetcher):
             return self._read_each(keys.tolist(), samples)
         if self._careful or self._seeding or recipe.skip_errors or type(keys) is not list:
             return self._read_each(list(keys))
-        dataset, held = recipe.dataset, self.held
+        dataset: Any = recipe.dataset
+        held = self.held
         while type(dataset) is Subset:
-            dataset, inner = dataset.dataset, dataset.indices
+            inner, dataset = dataset.indices, dataset.dataset
             keys = [inner[key] for key in keys]
         if self.in_worker:
             return [dataset[key] for held[ROW], key in enumerate(keys)]

@@ -38,7 +38,12 @@ def save(loader: DataLoader[Any], schedule: Schedule, seed: int | None) -> dict[
         cursor = Cursor(cursor.epoch + 1)
     done = cursor.delivered - len(cursor.ahead)
     position = cursor.start + done * cursor.step
-    state = {"version": VERSION, "seed": seed, "epoch": cursor.epoch, "position": position}
+    state: dict[str, Any] = {
+        "version": VERSION,
+        "seed": seed,
+        "epoch": cursor.epoch,
+        "position": position,
+    }
     state |= _identity(loader)
     if position or cursor.ahead:
         details = {

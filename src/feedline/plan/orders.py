@@ -171,8 +171,8 @@ class SampledOrder(Order):
         if batches:
             return self._run(batches, positions if self._whole_batches else None, self._spares)
         if self._error is not None:
-            error, self._error = self._error, None
-            raise error
+            failure, self._error = self._error, None
+            raise failure
         return None
 
     def _begin(self) -> None:

@@ -14,7 +14,7 @@ if sys.platform == "linux" and not os.environ.get("FEEDLINE_PORTABLE"):
     from feedline.system import linux
 
     if linux.usable():
-        host = linux
+        host = linux  # type: ignore[misc]
 
 
 def most_open_files() -> int:

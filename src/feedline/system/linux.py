@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from feedline.system import portable
 
 CAN_PRIVATISE = True
-is_running = portable.is_running
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
@@ -102,6 +101,14 @@ def end_with_trainer(lifeline: socket.socket, trainer_pid: int) -> None:
     with contextlib.suppress(BlockingIOError):
         lifeline.recv(1)
         os._exit(1)  # It closed before we asked.
+
+
+def is_running(pid: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
 
 
 def open_files() -> dict[int, str]:

@@ -118,4 +118,4 @@ def unpack(packed: tuple[str, Any]) -> Iterator[Any]:
         return map(dict, map(zip, itertools.repeat(list(content)), rows))
     if form == "list":
         return map(list, zip(*map(unpack, content), strict=True))
-    return iter(content)
+    return iter(list(content))

@@ -27,7 +27,7 @@ def reduce_plain_tensor(tensor: torch.Tensor) -> Any:
         if not dense.flags.c_contiguous:
             array = dense = array.copy()
     layout = (array.shape, array.dtype.char, array.strides if array.size else None)
-    return _tensor, (pickle.PickleBuffer(dense), *layout, dtype)
+    return _tensor, (pickle.PickleBuffer(dense.data), *layout, dtype)
 
 
 def _tensor(data: Any, shape: Any, char: str, strides: Any, dtype: Any) -> torch.Tensor:
@@ -43,7 +43,7 @@ def reduce_storage(storage: Any) -> Any:
         return NotImplemented
     # Not `.numpy()`, which would forbid resizing the user's tensor for ever.
     data = np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
-    return _storage, (pickle.PickleBuffer(data),)
+    return _storage, (pickle.PickleBuffer(data.data),)
 
 
 def _storage(data: Any) -> torch.UntypedStorage:

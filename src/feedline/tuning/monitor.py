@@ -9,6 +9,7 @@ from feedline.fetch.work import Cost
 from feedline.plan.ranks import local_ranks
 from feedline.system import host, most_open_files
 from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
+from feedline.workers.interface import Pool
 
 _FIRST_INTERVAL_S = 0.03
 _LONGEST_INTERVAL_S = 1.0
@@ -54,13 +55,13 @@ class Monitor:
         self._tasks += 1
         self._worker_bytes = max(self._worker_bytes, cost.worker_bytes)
 
-    def decision(self, workers: int, starting: bool) -> Tuning | None:
+    def decision(self, pool: Pool) -> Tuning | None:
         """A new tuning, if an interval has ended and calls for a change."""
-        if starting:
+        if pool.starting:
             self.restart()
             return None
         now, cost, before = perf_counter(), self._cost, self.tuning
-        seconds = now - self._began
+        seconds, workers = now - self._began, pool.size
         # Tasks that straddle the interval's ends distort a rate unless there are many.
         tasks = workers * (1 if self._interval_s == _FIRST_INTERVAL_S else 4)
         if seconds < self._interval_s or self._tasks < tasks or not cost.batches:
@@ -68,16 +69,17 @@ class Monitor:
         busy_s = max(cost.busy_s - cost.runnable_s, min(cost.cpu_s, cost.busy_s))
         waited_s = min(self.waited_s, seconds)
         seen = Measurement(now, seconds, waited_s, self.delivered, cost.batches, busy_s, cost.cpu_s)
-        affordable = workers + (host.free_memory() // local_ranks() // 2) // self._worker_bytes
-        if host.free_memory() < self._worker_bytes:
-            affordable = max(1, workers - 1)
-        most = min(
-            affordable,
-            max(_MOST_WORKERS, self._cores),
-            most_open_files() // _DESCRIPTORS_PER_WORKER,
-        )
-        self.tuning = decide(before, seen, Limits(self._cores, max(1, most)))
+        cores = pool.remote_cores()
+        limits = self._local_limits(workers) if cores is None else Limits(cores, cores)
+        self.tuning = decide(before, seen, limits)
         self._interval_s = min(2 * self._interval_s, _LONGEST_INTERVAL_S)
         self.restart()
         changed = (self.tuning.workers, self.tuning.depth) != (before.workers, before.depth)
         return self.tuning if changed else None
+
+    def _local_limits(self, workers: int) -> Limits:
+        free = host.free_memory() // local_ranks()
+        affordable = workers + free // 2 // self._worker_bytes - (free < self._worker_bytes)
+        by_descriptors = most_open_files() // _DESCRIPTORS_PER_WORKER
+        most = min(affordable, by_descriptors, max(_MOST_WORKERS, self._cores))
+        return Limits(self._cores, max(1, most))

@@ -38,6 +38,9 @@ class Pool(Protocol):
     def full(self) -> bool:
         """Whether further tasks should wait."""
 
+    def remote_cores(self) -> int | None:
+        """The cores that the pool's workers can get, unless they run on this machine."""
+
     def resize(self, count: int) -> None:
         """New workers get the dataset as it was when the pool began."""
 

@@ -103,6 +103,9 @@ class LocalPool:
     def full(self) -> bool:
         return self._arena.lent >= self._most_segments
 
+    def remote_cores(self) -> int | None:
+        return None
+
     def resize(self, count: int) -> None:
         count = min(count, self._ceiling)
         for worker in self._crew.workers[count:]:
