@@ -4,9 +4,9 @@ import functools
 import itertools
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import Dataset
 
@@ -84,11 +84,13 @@ def epoch_boundaries():
 
 
 def peak_megabytes(action):
-    """The fall in the machine's available memory, which counts shared pages once."""
+    """The rise in the machine's anonymous and shared memory, each page counted once."""
 
     def in_use():
-        memory = psutil.virtual_memory()
-        return memory.total - memory.available
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        return sum(
+            int(x.split()[1]) * 1024 for x in lines if x.startswith(("AnonPages:", "Shmem:"))
+        )
 
     before, peak, done = in_use(), [0], threading.Event()
 

@@ -1,4 +1,4 @@
-"""Random generators of any library behind one interface, and the search for an object's own."""
+"""Random generators of any library behind one interface."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import functools
 import itertools
 import pickle
 import random
-import types
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from feedline.generator_search import locate_generators
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -44,6 +44,8 @@ class Stream(NamedTuple):
     set: Callable[[Any], object]
     #: Like `get`, but only to compare, and safe while another thread draws.
     look: Callable[[], Any] | None = None
+    #: Tells its seeds from those of the other generators.
+    salt: int = 0
 
 
 def torch_stream(generator: torch.Generator) -> Stream:
@@ -113,7 +115,7 @@ class Generators:
     def __init__(self, streams: Iterable[Stream]) -> None:
         self.streams = list(streams)
         # Odd multipliers give each its own seed: all three libraries use the Mersenne Twister.
-        self._seeders = [(s.seed, mix(number) | 1) for number, s in enumerate(self.streams)]
+        self._seeders = [(s.seed, mix(s.salt) | 1) for s in self.streams]
 
     def seed(self, key: int) -> None:
         for seed, multiplier in self._seeders:
@@ -128,7 +130,7 @@ class Generators:
 
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one if any generator was drawn from or seeded in between."""
-        return [look() if look else pickle.dumps(get()) for _, get, _, look in self.streams]
+        return [look() if look else pickle.dumps(get()) for _, get, _, look, _ in self.streams]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -142,103 +144,17 @@ class Generators:
 def global_streams() -> list[Stream]:
     """torch's CPU generator, NumPy's global one and `random`'s."""
     return [
-        torch_stream(torch.default_generator),
-        _legacy_numpy_stream(np.random.mtrand._rand),
-        _python_stream(random),
+        torch_stream(torch.default_generator)._replace(salt=-1),
+        _legacy_numpy_stream(np.random.mtrand._rand)._replace(salt=-2),
+        _python_stream(random)._replace(salt=-3),
     ]
-
-
-# A longer container is a table of records, unless its first item leads to a generator.
-_SHORT_CONTAINER = 256
-_MOST_OBJECTS = 50_000
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
-_OPAQUE = (*_LEAVES, types.ModuleType, types.BuiltinFunctionType)
-
-
-def _children(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, (list, tuple, deque)):
-        return value
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, types.FunctionType):
-        return _function_children(value)
-    if isinstance(value, type):
-        # Class attributes, such as the generator that all of MONAI's transforms start with.
-        # Only the methods that loading calls are followed, to keep the search small.
-        return [
-            member
-            for base in value.__mro__[:-1]
-            for name, member in vars(base).items()
-            if name in ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
-            or isinstance(member, _GENERATOR_TYPES)
-        ]
-    slots = [
-        getattr(value, name, None)
-        for base in type(value).__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base)
-    ]
-    try:
-        attributes = object.__getattribute__(value, "__dict__")  # Not through `__getattr__`.
-    except AttributeError:
-        attributes = {}
-    return [*attributes.values(), *slots, type(value)]
-
-
-_GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def _function_children(function: types.FunctionType) -> list[Any]:
-    found = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # An empty cell.
-            found.append(cell.cell_contents)
-    for name in function.__code__.co_names:
-        value = function.__globals__.get(name)
-        is_helper = isinstance(value, types.FunctionType)
-        # Follow a module's own helpers and the objects that it names, but not its imports.
-        if value is not None and (not is_helper or value.__module__ == function.__module__):
-            found.append(value)
-    return found
 
 
 def find_generators(*roots: object) -> list[Any]:
-    """The generators that can be reached from the roots, in an order that repeats."""
-    found: list[Any] = []
-    seen: dict[int, object] = {id(torch.default_generator): None, id(np.random.mtrand._rand): None}
-
-    def visit(value: Any, depth: int) -> None:
-        kind = type(value)
-        if kind is types.BuiltinFunctionType:  # Such as a stored `rng.random`.
-            value = value.__self__
-            kind = type(value)
-        if issubclass(kind, _OPAQUE) or id(value) in seen:
-            return
-        if depth > 40 or len(seen) > _MOST_OBJECTS:
-            return
-        seen[id(value)] = value
-        if issubclass(kind, _GENERATOR_TYPES):
-            found.append(value)
-            return
-        children = _children(value)
-        if isinstance(value, (dict, list, tuple, deque)) and len(value) > _SHORT_CONTAINER:
-            children = iter(children)
-            before = len(found)
-            visit(next(children), depth + 1)
-            if len(found) == before:
-                return
-            children = itertools.islice(children, _MOST_OBJECTS)
-        for child in children:
-            visit(child, depth + 1)
-
-    for root in roots:
-        visit(root, 0)
-    return found
+    return list(locate_generators(*roots).values())
 
 
-def streams_of(generators: Iterable[object]) -> list[Stream]:
-    return [stream for stream in map(_stream_of, generators) if stream is not None]
+def streams_of(generators: Iterable[object], salts: Iterable[int] = ()) -> list[Stream]:
+    """Without `salts`, each is seeded according to its place in the list."""
+    salted = zip(map(_stream_of, generators), salts or itertools.count(), strict=False)
+    return [stream._replace(salt=salt) for stream, salt in salted if stream is not None]

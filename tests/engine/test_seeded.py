@@ -16,6 +16,7 @@ import feedline
 from feedline import random_state
 from feedline.fetch import seeding
 from feedline.plan.permutation import shuffle
+from feedline.random_state import find_generators
 from tests.engine.support import (
     Items,
     Stream,
@@ -86,7 +87,15 @@ class Shuffling:
             yield np.random.permutation(20)[: random.randint(1, 5)].tolist()
 
 
+class MadeOnFirstUse(Augmented):
+    def __getitem__(self, index):
+        if not hasattr(self, "late"):
+            self.late = np.random.default_rng()
+        return self.late.random(), *super().__getitem__(index)
+
+
 CASES = {
+    "a generator made on first use": lambda: (MadeOnFirstUse(30), {"batch_size": 4}),
     "owned generators": lambda: (Augmented(30), {"batch_size": 4, "shuffle": True}),
     "shared batches": lambda: (Items(30, slow_draws), {"batch_size": 16, "shuffle": True}),
     "collate_fn": lambda: (Items(300), {"batch_size": 4, "collate_fn": mixup}),
@@ -163,11 +172,10 @@ def test_the_search_for_generators_skips_records():
 
     visits, slotted = [], Record()
     slotted.generator = random.Random()
-    assert random_state.find_generators([Counted([{"a": 1}] * 10**6), slotted]) == [
-        slotted.generator
-    ]
+    found = find_generators([Counted([{"a": 1}] * 10**6), slotted])
+    assert found == [slotted.generator]
     assert len(visits) == 1
-    assert len(random_state.find_generators([random.Random() for _ in range(300)])) == 300
+    assert len(find_generators([random.Random() for _ in range(300)])) == 300
 
 
 @given(st.integers(0, 5))

@@ -108,15 +108,24 @@ class MapFetcher(Fetcher):
         if seeder is None:
             self._load_rest(batches, sink)
             return
-        if seeder.needed is False:
+        if seeder.may_find_more:
+            sink.check = lambda: False
+            self._load_seeded(batches, sink, seeder)
+            complete = not seeder.found_more()
+            sink.check = lambda: complete
+        elif seeder.needed is False:
             with seeder.unseeded():
                 sink.check = seeder.untouched
                 self._load_rest(batches, sink)
-            if sink.settle():
-                return
+        else:
+            self._load_seeded(batches, sink, seeder)
+        if not sink.settle():
             seeder.needed = True
             kept = run.positions[sink.sent :][:1]
             self.cost.skipped = [s for s in self.cost.skipped if all(s.position < p for p in kept)]
+            self._load_seeded(batches, sink, seeder)
+
+    def _load_seeded(self, batches: Sequence[Any], sink: Sink, seeder: Seeder) -> None:
         self._seeding = seeder
         try:
             self._load_rest(batches, sink)

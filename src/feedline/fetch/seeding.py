@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.random_state import Generators, find_generators, global_streams, mix, streams_of
+from feedline.generator_search import locate_generators
+from feedline.random_state import Generators, global_streams, mix, streams_of
 from feedline.sample_rng import current
 
 # Seeding a slower sample costs under 4%, which is not worth fetching any sample twice.
@@ -68,12 +69,29 @@ class Seeder:
 
     def __init__(self, seed: int, epoch: int, *owners: object) -> None:
         self._epoch_key = mix(seed, epoch)
-        self.generators = Generators(global_streams() + streams_of(find_generators(*owners)))
+        self._owners = owners
+        self._owned = locate_generators(*owners)
+        self._adopt()
+        #: Whether to look again after a run, as datasets make generators on first use.
+        self.may_find_more = bool(owners)
         #: None until the first run has shown whether samples draw.
         self.needed: bool | None = None
         self.peeked = False
         self._mark: list[Any] = []
         self._probes_s: list[float] = []
+
+    def _adopt(self) -> None:
+        own = streams_of(self._owned.values(), self._owned)
+        self.generators = Generators(global_streams() + own)
+
+    def found_more(self) -> bool:
+        """Adopt generators that are new. If there are any, the last run used them unseeded."""
+        self.may_find_more = False
+        before, self._owned = self._owned, locate_generators(*self._owners)
+        if self._owned.keys() <= before.keys():
+            return False
+        self._adopt()
+        return True
 
     def sample_key(self, position: int, key: Any) -> int:
         return mix(self._epoch_key + position, key if type(key) is int else key_number(key))
