@@ -228,7 +228,7 @@ def monai_patches():
             transforms.RandShiftIntensityd("image", 0.1, prob=0.5),
         ]
     )
-    dataset = data.Dataset(volumes * 8, pipeline)
+    dataset = data.Dataset(volumes * 16, pipeline)
 
     def build(workers):
         loader = data.DataLoader(dataset, batch_size=2, shuffle=True, **_workers(workers))

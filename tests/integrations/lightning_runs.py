@@ -91,6 +91,18 @@ def resumed_runs(make_loader, folder, only=None, **options):
     }
 
 
+def resumed_under_fabric(make_loader):
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    loader, resumed = make_loader(), make_loader()
+    wrapper = fabric.setup_dataloaders(loader)
+    list(wrapper)
+    batches, states = zip(*[(batch, loader.state_dict()) for batch in wrapper], strict=True)
+    wrapper = fabric.setup_dataloaders(resumed)
+    resumed.load_state_dict(states[0])
+    return rows(batches), rows(wrapper)
+
+
 def on_two_ranks():
     ddp = {"devices": 2, "strategy": "ddp", "max_epochs": 2}
     rank, dataset = int(os.environ.get("LOCAL_RANK", 0)), Noisy(24)
@@ -103,6 +115,7 @@ def on_two_ranks():
         "seed": shuffled(seed=1, num_workers=1),
         "drawn seed": shuffled(num_workers="auto"),
         "sampler": lambda: feedline.DataLoader(dataset, 4, sampler=sampler, num_workers="auto"),
+        "matching": shuffled(num_workers=1),
         "shard": shuffled(shard=True),
         "stream": lambda: feedline.DataLoader(CountingStream(100 * (rank + 1), 12), 4, seed=1),
     }
@@ -126,6 +139,7 @@ def on_two_ranks():
         trainer(**ddp).predict(Recorder(), feedline.DataLoader(dataset, shard=True))
     except ValueError as error:
         found["refusal"] = str(error)
+    found["fabric"] = resumed_under_fabric(shuffled(seed=1))
     torch.save(found, f"rank{rank}.pt")
 
 

@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,15 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import feedline
-from tests.integrations.support import Noisy, NoisyStream, engine_runs, indices, python, rows
+from tests.integrations.support import (
+    Noisy,
+    NoisyStream,
+    engine_runs,
+    indices,
+    library,
+    python,
+    rows,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
@@ -70,7 +79,7 @@ def test_fit_sees_the_epochs_of_a_plain_loop():
     assert fit(ours(seed=1, num_workers=2)) == expected
 
 
-@pytest.mark.filterwarnings("ignore:.fit.ckpt_path=")
+@pytest.mark.filterwarnings("ignore:`?.fit.ckpt_path=")
 def test_a_step_that_was_interrupted_is_repeated(tmp_path):
     class Failing(lightning.Callback):
         def on_before_backward(self, trainer, module, loss):
@@ -131,22 +140,54 @@ def test_evaluation_keeps_every_option(stage, in_hook):
     def make_loader():
         return feedline.DataLoader(Noisy(10, broken=2), batch_size=4, **options)
 
-    model = Recorder(evaluation=make_loader)
+    model, given = Recorder(evaluation=make_loader), make_loader()
     with engine_runs() as runs:
-        getattr(trainer(), stage)(model, None if in_hook else make_loader())
+        getattr(trainer(), stage)(model, None if in_hook else given)
     assert [loader._options for loader in runs] == [make_loader()._options]
     assert indices(model.evaluated)[3:] == list(range(3, 10))
     assert [skipped.key for skipped in runs[0].stats.skipped] == [2]
+    assert in_hook or given.stats.batches == 3
     assert model.evaluated[1:] == rows(make_loader())[1:]
 
 
-def test_fabric_keeps_the_engine_and_the_seed():
-    expected = ours(seed=1)()
-    with engine_runs() as runs:
-        loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(ours(seed=1)())
-        seen = rows(loader), rows(loader)
-    assert len(runs) == 2
-    assert seen == (rows(expected), rows(expected))
+def test_fabric_keeps_the_engine_and_a_loaded_place():
+    loader = ours(seed=1)()
+    whole = [rows(loader) for _ in range(3)]
+    loader.set_epoch(1)
+    next(iter(loader))
+    resumed = ours(seed=1)()
+    wrapper = lightning.Fabric(accelerator="cpu").setup_dataloaders(resumed)
+    resumed.load_state_dict(loader.state_dict())
+    assert [rows(wrapper), rows(wrapper)] == [whole[1][1:], whole[2]]
+    assert resumed.stats.batches == 5
+
+
+def test_the_older_package_name_is_adapted_too(tmp_path):
+    package = library("pytorch_lightning")
+
+    class Model(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.seen = []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1)], 0.1)
+
+    def run(epochs, checkpoint=None):
+        model = Model()
+        model.automatic_optimization = False
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        runner = package.Trainer(accelerator="cpu", max_epochs=epochs, **quiet)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            runner.fit(model, ours(seed=1)(), ckpt_path=checkpoint)
+        runner.save_checkpoint(tmp_path / "last.ckpt")
+        return model.seen
+
+    assert run(1) + run(2, tmp_path / "last.ckpt") == run(2)
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +213,12 @@ def test_ddp_splits_each_epoch_and_resumes(ddp, case):
             assert rest == whole[trained:], name
 
 
+def test_ddp_resumes_matching_mode_in_its_order(ddp):
+    for whole, resumed in (rank["matching"] for rank in ddp):
+        for name, (trained, rest) in resumed.items():
+            assert indices(b for _, b in rest) == indices(b for _, b in whole[trained:]), name
+
+
 def test_ddp_takes_its_order_from_the_seed(ddp):
     first, other = ([b for _, b in run] for run in (ddp[0]["seed"][0], ddp[0]["other seed"]))
     assert indices(first) != indices(other)
@@ -186,3 +233,9 @@ def test_ddp_evaluates_each_sample_once_with_every_option(ddp):
 
 def test_feedline_run_reaches_the_ranks_that_lightning_starts(ddp):
     assert [rank["installed epochs"] for rank in ddp] == [2, 2]
+
+
+def test_fabric_on_two_ranks_resumes_from_the_users_loader(ddp):
+    second_epochs = [rank["fabric"][0] for rank in ddp]
+    assert sorted(i for epoch in second_epochs for i in indices(epoch)) == list(range(24))
+    assert [rank["fabric"][1] for rank in ddp] == [epoch[1:] for epoch in second_epochs]

@@ -18,6 +18,8 @@ from feedline.integrations.patching import when_imported
 #: For each module of a framework, the adapter that patches it.
 _ADAPTERS = {
     "accelerate.data_loader": "for_accelerate",
+    "lightning.fabric": "for_fabric",
+    "lightning_fabric": "for_fabric",
     "lightning.pytorch": "for_lightning",
     "pytorch_lightning": "for_lightning",
 }

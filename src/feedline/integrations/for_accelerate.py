@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -17,10 +18,8 @@ import wrapt
 
 from feedline.integrations.install import engine_of, options_of
 from feedline.integrations.patching import around
+from feedline.integrations.skipping import skip_batches
 from feedline.loader import DataLoader
-from feedline.plan.planner import batching
-from feedline.plan.ranks import share_for
-from feedline.plan.schedule import Cursor
 
 _MODULE = "accelerate.data_loader"
 _REBUILDERS = ("prepare_data_loader", "skip_first_batches")
@@ -37,13 +36,12 @@ def patch(module: ModuleType) -> None:
 
 
 class SkippingLoader(DataLoader[Any]):
-    """Enters each epoch where a checkpoint would, so that samples keep their random draws."""
+    """A seeded loader in place of one with a `SkipBatchSampler`, whose positions start at 0."""
 
     skipped = 0
 
     def __iter__(self) -> Any:
-        step = (batching(self)[1] or 1) * share_for(self._options.shard).ranks
-        self._engine.schedule.pending = Cursor(self.epoch, start=self.skipped * step)
+        skip_batches(self, self.skipped, self._options.shard)
         return super().__iter__()
 
     def __len__(self) -> int:
@@ -83,11 +81,9 @@ def _build(stock: Any, _: Any, arguments: tuple[Any, ...], keywords: dict[str, A
 
 
 def _unwrap_skipping(keywords: dict[str, Any]) -> int:
-    from accelerate.data_loader import SkipBatchSampler
-
     for name in ("sampler", "batch_sampler"):
-        sampler = keywords.get(name)
-        if type(sampler) is SkipBatchSampler:
+        sampler: Any = keywords.get(name)
+        if type(sampler) is sys.modules[_MODULE].SkipBatchSampler:
             keywords[name] = sampler.batch_sampler
             return int(sampler.skip_batches)
     return 0
@@ -101,11 +97,13 @@ def _wrap(
     *arguments: Any,
     **keywords: Any,
 ) -> None:
-    from accelerate.state import PartialState
-
     original = _original()
     is_ours = isinstance(original, DataLoader)
-    if is_ours and original._options.shard and PartialState().num_processes > 1:
+    if (
+        is_ours
+        and original._options.shard
+        and sys.modules[_MODULE].PartialState().num_processes > 1
+    ):
         raise ValueError("shard= would shard twice, since Accelerate splits the data. Drop shard=.")
     # Ours has a state of its own, for `save_state` to store in place of torchdata's.
     stock(wrapper, dataset, use_stateful_dataloader and not is_ours, *arguments, **keywords)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from torch.utils.data import DistributedSampler
 from feedline import torch_private
 from feedline.integrations.install import engine_of, options_of
 from feedline.integrations.patching import around
+from feedline.integrations.skipping import skip_batches
 from feedline.loader import DataLoader
 from feedline.plan.samplers import existing_sharding
 from feedline.random_state import draw_seed
@@ -77,9 +77,9 @@ def _prepare(
     stock: Callable[..., Any], connector: Any, given: Any, shuffle: bool, mode: Any
 ) -> Any:
     options, trainer = options_of(given), connector.trainer
-    if options is None or not options.seeded or trainer.world_size == 1:
+    if options is None:
         return stock(connector, given, shuffle, mode)
-    if options.shard:
+    if options.shard and trainer.world_size > 1:
         if mode == "predict":
             raise ValueError(
                 "Lightning cannot tell which samples a loader with shard= has predicted. Drop "
@@ -87,6 +87,10 @@ def _prepare(
             )
         return given
     loader = stock(connector, given, shuffle, mode)
+    if isinstance(loader, DataLoader):
+        loader._engine = given._engine  # The user's loader shows the stats of a rebuilt one.
+    if not options.seeded or trainer.world_size == 1:
+        return loader
     if options.seed is None:
         schedule = engine_of(loader).schedule
         if _splits_one_order(loader):
@@ -163,23 +167,12 @@ def _resume(loader: Any, state: Mapping[str, Any], trained: int, ranks: int) -> 
         schedule.seed = state["seed"]
     if not trained:
         return  # Any dataset and batch size may begin an epoch, as with torch's loader.
-    if fits_this_rank and (ranks == 1 or not {"sampler", "ahead"} & state.keys()):
+    # The states of a sampler and of its generators are rank 0's own.
+    is_common = options.seeded and "sampler" not in state
+    if fits_this_rank and (ranks == 1 or is_common):
         loader.load_state_dict(state)
     else:
-        _replay(loader, trained)
-
-
-def _replay(loader: Any, count: int) -> None:
-    """Have the next `iter()` load and drop so many batches, for want of a state."""
-
-    def get_iterator() -> Any:
-        del vars(loader)["_get_iterator"]
-        iterator = loader._get_iterator()
-        deque(itertools.islice(iterator, count), maxlen=0)
-        return iterator
-
-    torch_private.forget_persistent_iterator(loader)
-    vars(loader)["_get_iterator"] = get_iterator
+        skip_batches(loader, trained, options.shard)
 
 
 def _fetch(stock: Callable[..., Any], fetcher: Any) -> Any:

@@ -1,0 +1,40 @@
+"""Entering an epoch after so many batches, where a framework has counted them and has no state."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import deque
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from feedline import torch_private
+from feedline.integrations.install import engine_of
+from feedline.plan.planner import batching
+from feedline.plan.ranks import share_for
+from feedline.plan.schedule import Cursor
+
+logger = logging.getLogger("feedline")
+
+
+def skip_batches(loader: DataLoader[Any], count: int, shard: bool | str) -> None:
+    """Applies to the next `iter()`. The other samples keep their positions, and so their draws."""
+    if isinstance(loader.dataset, IterableDataset):
+        _load_and_drop(loader, count)
+        return
+    schedule = engine_of(loader).schedule
+    step = (batching(loader)[1] or 1) * share_for(shard).ranks
+    schedule.pending = Cursor(schedule.epoch, start=count * step)
+
+
+def _load_and_drop(loader: DataLoader[Any], count: int) -> None:
+    def get_iterator() -> torch_private.BaseIterator:
+        del vars(loader)["_get_iterator"]
+        logger.warning("reading %d batches of the stream again, to find this rank's place", count)
+        iterator = loader._get_iterator()
+        deque(itertools.islice(iterator, count), maxlen=0)
+        return iterator
+
+    torch_private.forget_persistent_iterator(loader)
+    vars(loader)["_get_iterator"] = get_iterator
