@@ -119,11 +119,10 @@ def peak_memory():
     )
 
 
-def busy_step():
+def busy_step(floats):
     def spin(count):
-        total = 0
-        for number in range(count):
-            total += number
+        for _ in itertools.repeat(None, count):
+            pass
 
     def measure(loader):
         start = time.perf_counter()
@@ -134,7 +133,7 @@ def busy_step():
     start = time.perf_counter()
     spin(2_000_000)
     count = int(2_000_000 * 0.005 / (time.perf_counter() - start))
-    dataset = Blocking(32 * 600, 0, 20_000)
+    dataset = Blocking(32 * 600, 0, floats)
     preloaded = list(feedline.DataLoader(dataset, 32))
     contenders = {"preloaded": lambda: preloaded} | torch_loaders(dataset, 32, [1])
     contenders |= feedline_loaders(dataset, 32, ["auto"])
@@ -183,6 +182,7 @@ WORKLOADS = {
     "first-batch": first_batch,
     "epoch-boundaries": epoch_boundaries,
     "peak-memory": peak_memory,
-    "busy-step": busy_step,
+    "busy-step": functools.partial(busy_step, 3 * 32 * 32),
+    "busy-step-heavy": functools.partial(busy_step, 20_000),
     "resume": resume,
 }

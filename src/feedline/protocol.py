@@ -16,7 +16,7 @@ Indices are checked and lie in `range(len(source))`; they come in any order, wit
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -25,12 +25,27 @@ from torch.utils.data import Dataset
 Indices = NDArray[np.int64]
 
 
+class Scaled(NamedTuple):
+    """Stands for the column `values * scale + shift`, which is computed on the loader's device.
+
+    All three have a row per index, and `scale` and `shift` have the dtype of the result.
+    """
+
+    values: Any
+    scale: Any
+    shift: Any
+
+
 class BatchContext:
     """The memory and the random streams of the batch that `read_batch` is reading.
 
     This base class uses plain memory and seeds nothing, so a source can call its own
     `read_batch` with it.
     """
+
+    #: Whether `read_batch` may return `Scaled` columns: the loader has a device, the source has
+    #: `offers_scaled`, and no user code sees the batch before the loop does.
+    accepts_scaled = False
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised C-ordered array that reaches the training loop without a copy.
@@ -56,6 +71,9 @@ class BatchSource(Dataset[Any]):
 
     #: Gets each whole collated batch, as tensors, where it was collated.
     batch_transform: Callable[[Any], Any] | None = None
+    #: Asks for `context.accepts_scaled`. It counts only in the class that defines `read_batch`,
+    #: since an override or a wrapper may go on to use the columns.
+    offers_scaled = False
 
     def __len__(self) -> int:
         raise NotImplementedError

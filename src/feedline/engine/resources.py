@@ -32,12 +32,13 @@ class Resources:
     def borrow_crew(self, context: Any) -> Crew:
         while self._idle_crews:
             crew = self._idle_crews.pop()
-            if crew.context.get_start_method() == context.get_start_method():
+            if not crew.forks and crew.context.get_start_method() == context.get_start_method():
                 return crew
             crew.close()
         return Crew(context)
 
     def return_crew(self, crew: Crew) -> None:
+        """Keep spawned processes for the next epoch, and forked ones until they have exited."""
         if crew.children and not self._idle_crews:
             self._idle_crews.append(crew)
         else:

@@ -28,6 +28,7 @@ from feedline.workers.serve import Inheritance
 
 _TO_FINISH_SAMPLE_S = 0.4
 _TO_UNWIND_S = 0.2
+_QUICK_EXIT_S = 0.05
 _RELEASED = pickle.dumps((messages.RELEASED, None), pickle.HIGHEST_PROTOCOL)
 
 
@@ -120,6 +121,12 @@ class Crew:
                 self.release(child)
         if self._launcher is not None:
             self._launcher.dismiss_template()
+
+    def leave_quickly(self) -> bool:
+        """Whether all are gone after a moment. Dozens of exits would hold up the next epoch."""
+        self.dismiss()
+        self._await_release(_QUICK_EXIT_S)
+        return not self._busy()
 
     def end(self) -> None:
         """Take the dataset from every worker: by asking, then by SIGTERM, then by SIGKILL."""

@@ -21,6 +21,7 @@ from feedline.workers.messages import TASK_NUMBER
 from feedline.workers.serve import Inheritance, Link
 
 _REAP_S = 0.5
+_NO_MORE = -1
 
 
 class Child:
@@ -106,8 +107,9 @@ def _template_main(link: Link, inheritance: Inheritance) -> None:
     multiprocessing.current_process().daemon = False  # A daemon may not have children.
     context = multiprocessing.get_context("fork")
     children: dict[Any, tuple[BaseProcess, int]] = {}
-    while True:
-        for ready in connection.wait([requests, *children]):
+    sources = [requests]
+    while sources or children:
+        for ready in connection.wait([*sources, *children]):
             if ready is not requests:
                 process, slot = children.pop(ready)
                 process.join()
@@ -119,6 +121,9 @@ def _template_main(link: Link, inheritance: Inheritance) -> None:
                 serve.await_lifeline()
                 return
             (slot,) = TASK_NUMBER.unpack(request)
+            if slot == _NO_MORE:
+                sources.clear()
+                continue
             with socket.socket(fileno=fds[0]) as channel, socket.socket(fileno=fds[1]) as lifeline:
                 own = link._replace(channel=channel, lifeline=lifeline, slot=slot)
                 process = _start(context, serve.main, own, inheritance)
@@ -172,11 +177,11 @@ class Launcher:
         return child.reap()
 
     def dismiss_template(self) -> None:
-        """Start its exit early, unless it still has children to reap."""
-        if self._template is not None and not any(
-            child.process is None for child in self._in_use.values()
-        ):
-            self._template.kill()
+        """It exits once it has reaped its children."""
+        if self._template is not None and not self._template.leaving:
+            self._template.leaving = True
+            with contextlib.suppress(ConnectionError):
+                self._template.channel.socket.send(TASK_NUMBER.pack(_NO_MORE))
 
     def empty_queue(self) -> None:
         with contextlib.suppress(BlockingIOError):

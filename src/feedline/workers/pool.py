@@ -296,7 +296,9 @@ class LocalPool:
         self._crew.dismiss()
 
     def end(self) -> None:
-        self._crew.end()
+        # Idle forked workers that are slow to exit are left to whoever closes the crew.
+        if self._pending or not self._crew.forks or self._crew.leave_quickly():
+            self._crew.end()
         for region in {pending.region for pending in self._pending.values()}:
             self._arena.take_back(region, 0, reusable=False)
         self._pending.clear()
