@@ -183,8 +183,16 @@ def test_cached_refuses_randomness_in_seeded_mode_too():
         cached = Cached(Mapped(Y, lambda _, draw=draw: draw()))
         with pytest.raises(ValueError, match="freeze"):
             epoch("feedline", cached, seed=0)
-    noisy = Cached(Y, lambda y: y + random.random())
-    assert_same(epoch("feedline", noisy, seed=0, num_workers=2), epoch("feedline", noisy, seed=0))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_seeded_batches_do_not_depend_on_what_is_cached(workers):
+    def add_noise(y):
+        return y + random.random()
+
+    cached, expected = Cached(Y, add_noise), epoch("feedline", ArrayDataset(Y, add_noise), seed=0)
+    for _ in range(2):
+        assert_same(epoch("feedline", cached, seed=0, num_workers=workers), expected)
 
 
 def test_auto_reads_a_pure_source_in_process(sources, monkeypatch):

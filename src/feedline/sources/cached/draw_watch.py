@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from feedline.sources.runs import Bytes
 # Only reading twice reveals a generator that is made for each sample, as `default_rng()` is.
 _SAMPLES_READ_TWICE = 4
 
+# Kept outside the dataset, where seeded mode would find them and seed them a second time.
+_generators: weakref.WeakKeyDictionary[DrawWatch, Generators] = weakref.WeakKeyDictionary()
+
 
 class DrawWatch:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._generators: Generators | None = None
         self._threads: set[int] = set()
         self._reads = 0
 
@@ -28,14 +31,14 @@ class DrawWatch:
 
     def read(self, index: int) -> Bytes:
         """The encoded sample."""
-        if self._generators is None:
+        if self not in _generators:
             own = streams_of(find_generators(self._dataset))
-            self._generators = Generators(global_streams() + own)
+            _generators[self] = Generators(global_streams() + own)
         self._threads.add(threading.get_ident())
         self._reads += 1
-        sample, moved = self._watched(index, self._generators)
+        sample, moved = self._watched(index, _generators[self])
         if moved and threading.active_count() > 1:  # Another thread may have drawn.
-            sample, moved = self._watched(index, self._generators)
+            sample, moved = self._watched(index, _generators[self])
         # Threads that load samples too draw so often that only a comparison can tell.
         if moved and self._threads == {threading.main_thread().ident}:
             raise _refusal(index, "drew random numbers")
