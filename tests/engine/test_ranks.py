@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import random
 import socket
 import subprocess
 import sys
@@ -102,6 +103,23 @@ def test_a_distributed_samplers_draws_do_not_depend_on_the_ranks():
         return flat(feedline.DataLoader(Items(12, tagged), 2, sampler=sampler, seed=0))
 
     assert values(1, 3) == values(0, 1)[1::3]
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_sampler_that_shards_itself_stays_in_step_under_different_seeds(explicit):
+    class Own:
+        def __init__(self, rank):
+            self.rank, self.num_replicas, self.generator = rank, 2, random.Random(0)
+
+        def __iter__(self):
+            return iter(self.generator.sample(range(30), 30)[self.rank :: 2])
+
+    seen = []
+    for rank in (0, 1):
+        torch.manual_seed(rank)
+        options = {"num_workers": "auto", "seed": rank if explicit else None}
+        seen += flat(feedline.DataLoader(range(30), 5, sampler=Own(rank), **options))
+    assert sorted(seen) == list(range(30))
 
 
 def test_sharding_twice_or_without_a_process_group_is_an_error(monkeypatch):

@@ -56,6 +56,10 @@ class LoaderIterator(EpochIterator):
         if not loader.persistent_workers:
             self.end_session_with_epoch()
 
+    def _shutdown_workers(self) -> None:
+        """Scripts call this on torch's iterator."""
+        self._session.close()
+
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         began = perf_counter()
         self.abandon()

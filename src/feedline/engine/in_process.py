@@ -27,6 +27,7 @@ from feedline.tuning import pacing
 
 _PREPARED_BATCHES = 512
 _MOST_BATCHES_AHEAD = 64
+_FIELDS_COMPARED = 8  # A longer list is most likely one of samples.
 _IMMUTABLE = (str, bytes, int, float, type(None))
 # Reading a batch for longer than this is worth a message to a worker and back.
 WORTH_A_WORKER_S = 500e-6
@@ -134,9 +135,8 @@ def _addresses(value: Any) -> Iterator[int]:
     elif isinstance(value, (list, tuple, Mapping)):
         if value and not isinstance(value, tuple):
             yield id(value)
-        items = list(value.values()) if isinstance(value, Mapping) else value
-        if items and not all(isinstance(item, _IMMUTABLE) for item in items[:8]):
-            yield from itertools.chain.from_iterable(map(_addresses, items))
+        items = list(value.values()) if isinstance(value, Mapping) else value[:_FIELDS_COMPARED]
+        yield from itertools.chain.from_iterable(map(_addresses, items))
     elif not isinstance(value, _IMMUTABLE):
         yield id(value)
         yield from _addresses(

@@ -24,6 +24,8 @@ class Resources:
         self.repeat_check = RepeatCheck()
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_crews: list[Crew] = []
+        #: Ray ends an actor when its handle is dropped.
+        self.idle_actors: set[Any] = set()
 
     @functools.cached_property
     def monitor(self) -> Monitor:
@@ -49,4 +51,5 @@ class Resources:
             session.close()
         while self._idle_crews:
             self._idle_crews.pop().close()
+        self.idle_actors.clear()
         self.arena.trim(everything=True)

@@ -192,7 +192,7 @@ class Session:
             run_ahead = fetcher.pure or self._announces or not self._persistent
             prefetch = self._prefetch or 2
             return MatchingFeed(line, order, recipe.threads, prefetch, self._in_order, run_ahead)
-        divisible = fetcher.divisible and recipe.threads == 1
+        divisible = fetcher.divisible and recipe.threads == 1 and not options.cluster
 
         def on_workers(in_process_s: float | None = None) -> Feed:
             if in_process_s is not None:
@@ -209,7 +209,7 @@ class Session:
             options.auto
             and fetcher.pure
             and divisible
-            and not (options.cluster or recipe.worker_init_fn or self._timeout_s)
+            and not (recipe.worker_init_fn or self._timeout_s)
             and not (self.has_workers or self._resources.monitor.needs_workers)
         ):
             return TrialFeed(fetcher, order, self._tally, on_workers)
@@ -227,7 +227,9 @@ class Session:
             if options.cluster:
                 from feedline.workers.ray_pool import RayPool
 
-                pool = RayPool(recipe, count, resources.recovery)
+                pool = RayPool(
+                    recipe, count, resources.recovery, resources.arena, resources.idle_actors
+                )
             else:
                 self._crew = resources.borrow_crew(self._context)
                 pool = LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)

@@ -33,6 +33,10 @@ class _Context(BatchContext):
     def __init__(self, fetcher: MapFetcher, indices: Indices) -> None:
         self._fetcher, self._indices = fetcher, indices
 
+    @property
+    def accepts_scaled(self) -> bool:  # type: ignore[override]
+        return self._fetcher.recipe.scales_late and not self._fetcher.batch_transform
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self._fetcher.allocate(shape, dtype)
 

@@ -32,6 +32,8 @@ class Recipe:
     skip_errors: bool = False
     #: What the trainer has passed to the dataset's `set_epoch`.
     told: int | None = None
+    #: Whether the trainer finishes `protocol.Scaled` columns.
+    scales_late: bool = False
 
 
 class Run(NamedTuple):

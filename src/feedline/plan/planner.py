@@ -21,7 +21,7 @@ from feedline.options import Options
 from feedline.plan import samplers
 from feedline.plan.orders import ComputedOrder, Lookup, Order, SampledOrder
 from feedline.plan.permutation import shuffle
-from feedline.plan.ranks import Share, share_for
+from feedline.plan.ranks import Share, share_for, world_size
 from feedline.plan.sampler_draws import Draws, ReplayedDraws, SeededDraws
 from feedline.plan.schedule import Cursor
 from feedline.random_state import (
@@ -71,10 +71,14 @@ def plan_epoch(
     def draws() -> Draws:
         if kind is DistributedSampler:
             return Draws([], [])
-        own = find_generators(sampler)
-        if seed is not None:
-            return SeededDraws(seed, cursor.epoch, own, per_rank=share.ranks == 1)
-        return matching_draws(cursor, global_streams(), streams_of(own))
+        own = streams_of(find_generators(sampler))
+        among_ranks = not options.shard and bool(
+            world_size() > 1 or samplers.existing_sharding(sampler)
+        )
+        # Ranks may have drawn different seeds, and their samplers may need to agree.
+        if seed is None or (among_ranks and options.seed is None):
+            return matching_draws(cursor, global_streams(), own)
+        return SeededDraws(seed, cursor.epoch, own, among_ranks)
 
     def listed() -> Callable[[], Lookup]:
         pulling = draws().pulling

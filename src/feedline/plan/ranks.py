@@ -24,6 +24,10 @@ class Share(NamedTuple):
         return -(-(total - (self.rank if self.exact else 0)) // self.ranks)
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 def share_for(shard: bool | str) -> Share:
     if not shard:
         return Share()
@@ -63,6 +67,5 @@ def local_ranks() -> int:
         count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
         if count.isdigit() and int(count) > (name != "LOCAL_WORLD_SIZE"):
             return int(count)
-    if dist.is_available() and dist.is_initialized():  # Under `mp.spawn`, nothing says.
-        return min(dist.get_world_size(), torch.accelerator.device_count() or dist.get_world_size())
-    return 1
+    ranks = world_size()  # Under `mp.spawn`, nothing says.
+    return min(ranks, torch.cuda.device_count() or ranks) if ranks > 1 else 1

@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
-from feedline.random_state import Generators, Stream, global_streams, mix, streams_of
+from feedline.random_state import Generators, Stream, global_streams, mix
 
 _ITER, _FIRST_PULL = 0, 1
 
@@ -89,13 +89,15 @@ class ReplayedDraws(_PrivateDraws):
 
 
 class SeededDraws(_PrivateDraws):
-    def __init__(self, seed: int, epoch: int, own: list[Any], per_rank: bool) -> None:
-        super().__init__(global_streams(), streams_of(own))
+    def __init__(self, seed: int, epoch: int, own: list[Stream], among_ranks: bool) -> None:
+        super().__init__(global_streams(), own)
         self.private = True
-        # Ranks that seeded a sampler's generator differently expect different orders.
-        salts = [g.initial_seed() for g in own if per_rank and isinstance(g, torch.Generator)]
         with self._all.preserved():
-            self._all.seed(mix(seed, epoch, *salts))
+            self._shared.seed(mix(seed, epoch))
+            for stream in own:
+                # Ranks rely on such a generator being equal, or different, as they made it.
+                state = json.dumps(stream.get(), default=_encode_array) if among_ranks else ""
+                stream.seed(mix(zlib.crc32(state.encode()) or seed, epoch, stream.salt))
             self._states = self._all.save()
 
     def _at(self, moment: int) -> Any:

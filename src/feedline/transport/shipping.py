@@ -9,7 +9,7 @@ import pickle
 import socket
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing import process
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +75,8 @@ _handles: list[Any] = []  # A worker's, while it unpickles.
 class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends code by value only where a worker cannot import it."""
 
+    can_import = staticmethod(_worker_can_import)
+
     def __init__(self, file: io.BytesIO, buffers: list[memoryview]) -> None:
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
@@ -88,7 +90,7 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, types.FunctionType)):
-            if _worker_can_import(value):
+            if self.can_import(value):
                 return NotImplemented
             if isinstance(value, type) and value.__module__ != "builtins":
                 self.classes.append(value)
@@ -102,6 +104,29 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is NotImplemented and type(value) is np.ndarray and not value.flags.forc:
             return value.copy("K").__reduce_ex__(5)  # Or each worker would get its own copy.
         return reduction
+
+
+def serialise(
+    value: Any, kind: type[DatasetPickler] = DatasetPickler
+) -> tuple[list[memoryview], list[Any]]:
+    """The pickle followed by its buffers, and the objects that can only be inherited."""
+    file = io.BytesIO()
+    buffers: list[memoryview] = []
+    pickler = kind(file, buffers)
+    try:
+        pickler.dump(value)
+        pickler.dump([(local, id(local)) for local in pickler.classes])
+    except Exception as error:
+        raise pickle.PicklingError(_explain(value, error)) from error
+    return [file.getbuffer(), *buffers], pickler.handles
+
+
+def deserialise(pieces: Sequence[Any], handles: list[Any]) -> Any:
+    _handles[:] = handles
+    unpickler = pickle.Unpickler(io.BytesIO(pieces[0]), buffers=pieces[1:])
+    value = unpickler.load()
+    pickling.trainer_ids.update(unpickler.load())
+    return value
 
 
 class Parcel(NamedTuple):
@@ -120,17 +145,8 @@ class Shipment:
     """An object as it is now, in a segment from which any number of workers can load it."""
 
     def __init__(self, value: Any, segment: Segment) -> None:
-        file = io.BytesIO()
-        buffers: list[memoryview] = []
-        pickler = DatasetPickler(file, buffers)
-        try:
-            pickler.dump(value)
-            pickler.dump([(kind, id(kind)) for kind in pickler.classes])
-        except Exception as error:
-            raise pickle.PicklingError(_explain(value, error)) from error
-        #: What each worker must have been given when its process started.
-        self.handles = pickler.handles
-        buffers.insert(0, file.getbuffer())
+        #: `handles` is what each worker must have been given when its process started.
+        buffers, self.handles = serialise(value)
         ends, end = [], 0
         for buffer in buffers:
             ends.append(end := _aligned(end) + buffer.nbytes)
@@ -148,14 +164,8 @@ def receive(parcel: Parcel, handles: list[Any]) -> Any:
     segment = Segment(parcel.address)
     memory = segment.map(ends[-1], private=True).data
     segment.close()
-    pickled, *buffers = (
-        memory[_aligned(start) : end] for start, end in zip([0, *ends], ends, strict=False)
-    )
-    _handles[:] = handles
-    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
-    value = unpickler.load()
-    pickling.trainer_ids.update(unpickler.load())
-    return value
+    spans = zip([0, *ends], ends, strict=False)
+    return deserialise([memory[_aligned(start) : end] for start, end in spans], handles)
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:

@@ -12,11 +12,15 @@ queue instead, each after its number, which the kernel copies straight to the ta
 
 from __future__ import annotations
 
+import pickle
 import struct
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline.fetch.work import Cost, Run
 from feedline.system.segment import Address
+from feedline.transport import codec
 from feedline.transport.shipping import Parcel
 
 SETUP, TASK, FORGET, RELEASE, READY, REPLY, RELEASED = range(7)
@@ -61,3 +65,23 @@ class Reply(NamedTuple):
     cost: Cost | None = None
     span: tuple[float, float] = (0, 0)
     reusable: bool = True
+
+
+def pack_task(task: Task) -> bytes:
+    """In plain values where it can be, since every class in a pickle costs a microsecond."""
+    number, run, segment, part = task
+    if type(run.keys) is not np.ndarray or type(run.positions) is not range:
+        return codec.dumps((TASK, (number, tuple(run), tuple(segment), part, None)))
+    epoch, numbers, keys, positions, *rest = run
+    numbers, positions = ((r.start, r.stop, r.step) for r in (numbers, positions))  # type: ignore
+    fields = (epoch, numbers, keys.tobytes(), positions, *rest)
+    return pickle.dumps((TASK, (number, fields, tuple(segment), part, keys.shape)))
+
+
+def unpack_task(content: Any) -> Task:
+    number, fields, segment, part, shape = content
+    if shape is not None:
+        epoch, numbers, keys, positions, *rest = fields
+        keys = np.ndarray(shape, np.int64, bytearray(keys))
+        fields = (epoch, range(*numbers), keys, range(*positions), *rest)
+    return Task(number, Run(*fields), Address(*segment), part)

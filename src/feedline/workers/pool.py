@@ -51,7 +51,7 @@ class _Pending:
     received: int = field(default=0, init=False)
 
 
-def _decoded(items: list[tuple[int, Any]], memory: Any, copy: bool) -> Iterator[Any]:
+def decoded(items: list[tuple[int, Any]], memory: Any, copy: bool) -> Iterator[Any]:
     def outcomes(item: tuple[int, Any]) -> Iterable[Any]:
         form, encoded = item
         if form == messages.PACKED:
@@ -137,8 +137,7 @@ class LocalPool:
 
     def _send(self, pending: _Pending) -> None:
         task = pending.task = Task(next(self._task_numbers), *pending.task[1:])
-        plain = type(task.run.keys) is np.ndarray and task.run.spares is None
-        pickled = (pickle.dumps if plain else codec.dumps)((messages.TASK, task))
+        pickled = messages.pack_task(task)
         self._pending[task.number] = pending
         if pending.child is None:
             if self._crew.launcher.queue and len(pickled) <= messages.LARGEST_SHARED_TASK_BYTES:
@@ -202,9 +201,9 @@ class LocalPool:
         memory = pending.region.lease(0 if pending.split else reply.used_bytes)
         if len(run.numbers) > 1:
             # These batches are small, and their segment may still be growing.
-            outcomes = [Deferred(_decoded(reply.items, memory, copy=True))] * reply.outcomes
+            outcomes = [Deferred(decoded(reply.items, memory, copy=True))] * reply.outcomes
         else:
-            outcomes = list(_decoded(reply.items, memory, copy=not self._arena.may_lease()))
+            outcomes = list(decoded(reply.items, memory, copy=not self._arena.may_lease()))
         del memory
         if cost is not None:
             del self._pending[reply.task]

@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,14 +106,14 @@ def _seed_torch(seed: int) -> None:
     sys.tracebacklimit = limit
 
 
-def _start_as_torch_does(recipe: Recipe, setup: Setup) -> None:
+def _start_as_torch_does(recipe: Recipe, worker_id: int, num_workers: int) -> None:
     base_seed = mix(recipe.seed, recipe.epoch) >> 2 if recipe.seeded else recipe.seed
-    seed = base_seed + setup.worker_id
+    seed = base_seed + worker_id
     thread_pools.limit_in_worker(recipe.seeded)
     random.seed(seed)
     _seed_torch(seed)
-    np.random.seed(torch_private.numpy_worker_seed(base_seed, setup.worker_id))
-    torch_private.set_worker_info(setup.worker_id, setup.num_workers, seed, recipe.dataset)
+    np.random.seed(torch_private.numpy_worker_seed(base_seed, worker_id))
+    torch_private.set_worker_info(worker_id, num_workers, seed, recipe.dataset)
 
 
 class _Failed(Fetcher):
@@ -126,6 +126,23 @@ class _Failed(Fetcher):
     def load_run(self, run: Run, sink: Sink) -> None:
         for _ in run.numbers:
             sink.add(self._failure)
+
+
+def start_fetcher(get_recipe: Callable[[], Recipe], worker_id: int, num_workers: int) -> Fetcher:
+    """A worker's fetcher. If it cannot start, one that answers every task with the error."""
+    step = "unpickling the dataset"
+    try:
+        recipe = get_recipe()
+        _start_as_torch_does(recipe, worker_id, num_workers)
+        step = "running worker_init_fn"
+        if recipe.worker_init_fn is not None:
+            recipe.worker_init_fn(worker_id)
+        step = "examining the dataset"
+        fetcher = make_fetcher(recipe, worker_id)
+    except Exception as error:
+        fetcher = _Failed(Failure(error, step, fetching=True))
+    fetcher.collator.serve_default_collate()
+    return fetcher
 
 
 class _Worker:
@@ -170,7 +187,7 @@ class _Worker:
         for kind, content in self._messages():
             if kind == messages.TASK:
                 with contextlib.suppress(Stopped):
-                    self._load(content)
+                    self._load(messages.unpack_task(content))
                 self._courier.watch(None)
                 self._cells[TASK] = NO_TASK
             elif kind == messages.FORGET:
@@ -187,26 +204,19 @@ class _Worker:
         return False
 
     def _set_up(self, setup: Setup) -> None:
-        self._place = f"DataLoader worker process {setup.worker_id}"
-        recipe = self._inheritance.recipe
-        step = "unpickling the dataset"
-        try:
+        def get_recipe() -> Recipe:
+            recipe = self._inheritance.recipe
             if setup.parcel is not None and setup.surroundings is not None:
                 os.chdir(setup.surroundings.folder)
                 os.environ.update(setup.surroundings.environment)
                 sys.path[:] = setup.surroundings.import_path
                 recipe = shipping.receive(setup.parcel, self._inheritance.handles)
             assert recipe is not None
-            _start_as_torch_does(recipe, setup)
-            step = "running worker_init_fn"
-            if recipe.worker_init_fn is not None:
-                recipe.worker_init_fn(setup.worker_id)
-            step = "examining the dataset"
-            self._fetcher = make_fetcher(recipe, setup.worker_id)
-        except Exception as error:
-            self._fetcher = _Failed(Failure(error, step, fetching=True))
+            return recipe
+
+        self._place = f"DataLoader worker process {setup.worker_id}"
+        self._fetcher = start_fetcher(get_recipe, setup.worker_id, setup.num_workers)
         self._fetcher.held = self._cells
-        self._fetcher.collator.serve_default_collate()
 
     def _release(self) -> None:
         if self._fetcher is not None:
