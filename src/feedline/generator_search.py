@@ -96,7 +96,8 @@ def locate_generators(*roots: object) -> dict[int, Any]:
     Unlike its place in a list, that way stays the same when other generators come and go.
     """
     found: dict[int, Any] = {}
-    seen: dict[int, object] = {id(torch.default_generator): None, id(np.random.mtrand._rand): None}
+    shared = (torch.default_generator, np.random.mtrand._rand, random.random.__self__)  # type: ignore[attr-defined]
+    seen: dict[int, object] = dict.fromkeys(map(id, shared))
 
     def visit(value: Any, label: Any, way: int, depth: int) -> None:
         kind = type(value)

@@ -82,10 +82,14 @@ class BatchSource(Dataset[Any]):
     def pure(self) -> bool:
         """Whether reading runs no user code, draws nothing, and depends on the index alone.
 
-        A pure source is never seeded, may be read further ahead, twice or from several threads,
-        and with `num_workers="auto"` is read in the training process while that is fastest.
+        A pure source is never seeded, and may be read further ahead, twice or in several threads.
         """
         return False
+
+    @property
+    def runs_user_code(self) -> bool:
+        """If not, `num_workers="auto"` reads it in the training process while that is fastest."""
+        return not self.pure
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         """What `default_collate` makes of these samples, with NumPy arrays in place of tensors.

@@ -91,6 +91,17 @@ def raise_as_torch_does(kind: type[BaseException], trace: str, where: str) -> No
     wrapper.reraise()
 
 
+rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
+
+
+def rebuild_sparse_unlisted(*arguments: Any) -> torch.Tensor:
+    """torch's own keeps each tensor in a list, which only `torch.load` empties."""
+    tensor = rebuild_sparse(*arguments)
+    listed = torch._utils._sparse_tensors_to_validate
+    listed[:] = [other for other in listed if other is not tensor]
+    return tensor
+
+
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     """Like `storage.untyped()`, without the deprecation warning."""
     result: torch.UntypedStorage = storage._untyped_storage

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -64,6 +65,13 @@ def test_a_forked_child_and_its_parent_keep_their_own_batch():
     assert intact(edited, 8) or not host.CAN_PRIVATISE
     os.close(go_in)
     os.close(go_out)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_sparse_batches_are_freed():
+    dataset = Items(2, lambda index: torch.eye(3).to_sparse())
+    references = list(map(weakref.ref, feedline.DataLoader(dataset, None, num_workers=1)))
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_collate_fn_may_keep_its_batches():

@@ -10,6 +10,7 @@ import torch
 import feedline
 from feedline.plan.ranks import local_ranks
 from feedline.system import linux
+from feedline.tuning.placement import Placement
 from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
 from tests.engine.support import Items, flat
 
@@ -93,6 +94,32 @@ def test_auto_reads_a_pure_source_in_process_while_that_is_fast(seconds):
     )
     assert indices.tolist() == list(range(400))
     assert pids[0] == os.getpid() and (pids[-1] == os.getpid()) == (seconds == 0)
+
+
+def test_auto_returns_from_workers_that_are_slower():
+    class SlowerThere(Source):
+        def __len__(self):
+            return 2400
+
+        def read_batch(self, indices, context):
+            self.seconds = 0.002 if os.getpid() == trainer else 0.3 / len(indices)
+            return super().read_batch(indices, context)
+
+    trainer = os.getpid()
+    loader = feedline.DataLoader(SlowerThere(0), 8, num_workers="auto", prefetch_factor=1)
+    indices, pids = map(torch.cat, zip(*loader, strict=True))
+    assert indices.tolist() == list(range(2400))
+    assert pids[-1] == trainer and len(pids.unique()) > 1
+
+
+def test_workers_that_lost_are_tried_again_only_if_reading_gets_much_slower():
+    placement = Placement()
+    assert not placement.note_in_process(0.002, 10)
+    assert placement.note_in_process(0.002, 1000) and placement.on_workers
+    assert not placement.note_on_workers(0.001, 0.002) and placement.on_workers
+    assert placement.note_on_workers(0.003, 0.002) and not placement.on_workers
+    assert not placement.note_in_process(0.003, 1000)
+    assert placement.note_in_process(0.005, 1000)
 
 
 @pytest.mark.parametrize(

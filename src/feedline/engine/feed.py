@@ -12,6 +12,11 @@ from feedline.engine.line import Line
 class Feed:
     """One epoch's outcomes."""
 
+    @property
+    def between_runs(self) -> bool:
+        """Whether all that it has taken from the order has been handed over."""
+        return True
+
     def start(self) -> None:
         """Begin loading, where that can go on without the caller."""
 

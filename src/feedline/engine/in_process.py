@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline import thread_pools
+from feedline import thread_pools, torch_private
 from feedline.engine.feed import Feed
 from feedline.engine.tally import Tally
 from feedline.fetch.fetcher import Fetcher, Sink
 from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.stream_fetcher import End, Start, StreamFetcher
-from feedline.fetch.work import Cost, Run
+from feedline.fetch.work import Cost, Deferred, Run
 from feedline.plan.orders import Order
 from feedline.plan.sampler_draws import Draws
 from feedline.plan.schedule import Cursor
 from feedline.sample_rng import current
 from feedline.tuning import pacing
 
-_PREPARED_BATCHES = 512
+_LONGEST_RUN = 128
+# Timing each batch that is quicker than this would slow it by several percent.
+_TIMED_BATCH_S = 30e-6
 _MOST_BATCHES_AHEAD = 64
 _FIELDS_COMPARED = 8  # A longer list is most likely one of samples.
 _IMMUTABLE = (str, bytes, int, float, type(None))
-# Reading a batch for longer than this is worth a message to a worker and back.
-WORTH_A_WORKER_S = 500e-6
-_TRIAL_S = 0.05
 
 
 @contextlib.contextmanager
@@ -47,83 +47,57 @@ def _as_a_worker(fetcher: Fetcher) -> Iterator[None]:
 
 
 class LazyFeed(Feed):
-    """Loads each batch when the loop asks for it, under the trainer's generators."""
+    """Loads each batch when the loop asks for it, under the trainer's generators.
+
+    Where the order is fixed, quick batches are handed over a run at a time as `Deferred`, so that
+    the loop's `next` calls the fetcher directly.
+    """
 
     def __init__(self, fetcher: MapFetcher, order: Order, tally: Tally) -> None:
         self._fetcher, self._order, self._tally = fetcher, order, tally
-        self._prepared: deque[Any] = deque()
-        self._pulls = 0
+        self._batch_s = self._latest_s = math.inf
         # Straight into the stats, unless skipped samples have to be counted.
         fetcher.cost = Cost() if fetcher.recipe.skip_errors else tally.stats.cost
+        #: When batches were last deferred, the cost until then, and how many are not timed.
+        self._deferred: tuple[float, float, int] | None = None
 
-    def _prepare(self, count: int) -> None:
-        run = self._order.take(count)
-        if run is not None:
-            self._prepared.extend(zip(self._fetcher.prepare(run), run.positions, strict=True))
+    def _run_length(self) -> int:
+        order = self._order
+        watched = self._tally.stats.observer is not None or torch_private.profiler_running()
+        if not order.is_fixed or watched or self._fetcher.recipe.skip_errors:
+            return 1
+        quiet = order.runs_out_after - order.taken
+        return max(1, min(int(pacing.TASK_S / self._batch_s), _LONGEST_RUN, quiet))
 
     def fill(self, ready: deque[Any]) -> None:
         order, fetcher = self._order, self._fetcher
-        if not self._prepared:
-            self._prepare(_PREPARED_BATCHES if order.is_fixed else 1)
-        self._pulls += 1
-        if self._pulls > order.runs_out_after:
+        if self._deferred is not None:
+            self._count_deferred(*self._deferred)
+        runs_out = order.taken >= order.runs_out_after
+        run = order.take(self._run_length())
+        if runs_out:
             order.run_out()
-        if self._prepared:
-            ready.append(fetcher.load(*self._prepared.popleft()))
-            if fetcher.recipe.skip_errors:
-                cost, fetcher.cost = fetcher.cost, Cost()
-                self._tally.add(cost, order.cursor.epoch)
-
-
-class TrialFeed(LazyFeed):
-    """A pure source under "auto": read here for as long as that is faster than workers."""
-
-    def __init__(
-        self, fetcher: MapFetcher, order: Order, tally: Tally, hire: Callable[[float], Feed]
-    ) -> None:
-        super().__init__(fetcher, order, tally)
-        self._hire = hire
-        self._workers: Feed | None = None
-        self._when_loaded: Callable[[], object] | None = None
-        self._count, self._spent_s, self._loaded = 1, 0.0, 0
-
-    def when_loaded(self, action: Callable[[], object]) -> None:
-        self._when_loaded = action
-
-    def fill(self, ready: deque[Any]) -> None:
-        if not self._prepared and self._workers is None:
-            self._decide()
-        if self._workers is not None:
-            self._workers.fill(ready)
+        if run is None:
             return
+        batches, cost = fetcher.prepare(run), fetcher.cost
         start = perf_counter()
-        super().fill(ready)
-        self._spent_s += perf_counter() - start
-        self._loaded += 1
+        ready.append(fetcher.load(batches[0], run.positions[0]))
+        end = perf_counter()
+        # The quicker of two, since the first batch of a run often finds the caches cold.
+        self._batch_s, self._latest_s = min(end - start, self._latest_s) + 1e-9, end - start
+        if fetcher.recipe.skip_errors:
+            fetcher.cost = Cost()
+            self._tally.add(cost, run.epoch)
+        if rest := len(batches) - 1:
+            untimed = fetcher.pure and self._batch_s < _TIMED_BATCH_S
+            load = fetcher.load_untimed if untimed else fetcher.load
+            ready.extend([Deferred(map(load, batches[1:], run.positions[1:]))] * rest)
+            self._deferred = (end, cost.busy_s, rest * untimed)
 
-    def _decide(self) -> None:
-        batch_s = self._spent_s / max(1, self._loaded)
-        total = self._order.cursor.total
-        left_s = batch_s * (total - self._order.taken) if total else _TRIAL_S * 2
-        if self._spent_s > _TRIAL_S:
-            if batch_s > WORTH_A_WORKER_S and left_s > _TRIAL_S and self._loaded > 1:
-                self._workers = self._hire(batch_s)
-                if self._when_loaded is not None:
-                    self._workers.when_loaded(self._when_loaded)
-                self._workers.start()
-                return
-            if self._loaded > 1:
-                self._spent_s, self._loaded = 0.0, 0
-        self._count = (
-            min(4 * self._count, _PREPARED_BATCHES, int(pacing.TASK_S / batch_s) + 1)
-            if batch_s
-            else 1
-        )
-        self._prepare(self._count)
-
-    def abandon(self) -> None:
-        if self._workers is not None:
-            self._workers.abandon()
+    def _count_deferred(self, since: float, cost_before_s: float, untimed: int) -> None:
+        self._deferred, stats = None, self._tally.stats
+        stats.cost.fetch_s += min(untimed * self._batch_s, perf_counter() - since)
+        stats.wait_s += min(stats.cost.busy_s - cost_before_s, perf_counter() - since)
 
 
 def _addresses(value: Any) -> Iterator[int]:
@@ -193,6 +167,10 @@ class SeededLocalFeed(Feed):
         ready.extend(outcomes)
         self._estimate.update(fetcher.cost)
         self._tally.add(fetcher.cost, run.epoch)
+
+    @property
+    def between_runs(self) -> bool:
+        return self._rest is None
 
     def _load(self, run: Run) -> list[Any]:
         fetcher, sink = self._fetcher, _TimedSink()

@@ -72,10 +72,10 @@ class EpochIterator(torch_private.BaseIterator):
             if not ready:
                 raise StopIteration
         batch = ready.popleft()
-        self._cursor.delivered += 1
-        self._stats.batches += 1
         if type(batch) is Deferred:
             batch = batch.next()
+        self._cursor.delivered += 1
+        self._stats.batches += 1
         if type(batch) is Failure:
             try:
                 batch.throw()

@@ -169,6 +169,11 @@ class SeededFeed(_MapFeed):
         super().__init__(line, order, threads)
         self._prefetch, self._divisible = prefetch, divisible
 
+    def take_no_more(self) -> None:
+        """Leave the rest of the epoch to another feed."""
+        if not self._exhausted:
+            self._exhausted, self._when_loaded = True, lambda: None
+
     def start(self) -> None:
         line, estimate = self._line, self._line.estimate
         workers, monitor = line.pool.size, line.monitor

@@ -11,6 +11,7 @@ from feedline.engine.stream_feed import RepeatCheck
 from feedline.stats import Stats
 from feedline.transport.arena import Arena
 from feedline.tuning.monitor import Monitor
+from feedline.tuning.placement import Placement
 from feedline.workers.crew import Crew
 from feedline.workers.deaths import Recovery
 
@@ -21,6 +22,7 @@ class Resources:
         self.stats = Stats()
         self.arena = Arena()
         self.recovery = Recovery(self.stats)
+        self.placement = Placement()
         self.repeat_check = RepeatCheck()
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_crews: list[Crew] = []

@@ -12,19 +12,14 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.engine.feed import Feed
-from feedline.engine.in_process import (
-    WORTH_A_WORKER_S,
-    LazyFeed,
-    LocalStreamFeed,
-    SeededLocalFeed,
-    TrialFeed,
-)
+from feedline.engine.in_process import LazyFeed, LocalStreamFeed, SeededLocalFeed
 from feedline.engine.line import Line
 from feedline.engine.map_feeds import MatchingFeed, SeededFeed
 from feedline.engine.resources import Resources
 from feedline.engine.stages import stage_for
 from feedline.engine.stream_feed import StreamFeed
 from feedline.engine.tally import Tally
+from feedline.engine.trial_feed import TrialFeed
 from feedline.fetch.make import make_fetcher
 from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.stock_datasets import epoch_listeners
@@ -39,7 +34,6 @@ from feedline.plan.schedule import Cursor, Schedule
 from feedline.random_state import draw_seed, global_streams
 from feedline.sizes import parse_bytes
 from feedline.stateful import is_stateful
-from feedline.stats import Decision
 from feedline.tuning.monitor import default_memory_limit
 from feedline.workers.crew import Crew
 from feedline.workers.interface import Pool
@@ -183,9 +177,10 @@ class Session:
             self._fetcher.close()
         fetcher = self._fetcher = make_fetcher(recipe)
         assert isinstance(fetcher, MapFetcher)
+        seeding = recipe.threads > 1 or (recipe.seeded and not fetcher.pure)
+        in_process = SeededLocalFeed if seeding else LazyFeed
         if not self._workers:
-            seeding = recipe.threads > 1 or (recipe.seeded and not fetcher.pure)
-            return (SeededLocalFeed if seeding else LazyFeed)(fetcher, order, self._tally)
+            return in_process(fetcher, order, self._tally)
         if not recipe.seeded:
             line = self._get_line(any_worker=not self._in_order, blind_batches=self._workers)
             # After a `break`, kept workers would show how far they had got.
@@ -194,26 +189,15 @@ class Session:
             return MatchingFeed(line, order, recipe.threads, prefetch, self._in_order, run_ahead)
         divisible = fetcher.divisible and recipe.threads == 1 and not options.cluster
 
-        def on_workers(in_process_s: float | None = None) -> Feed:
-            if in_process_s is not None:
-                reason = (
-                    f"reading a batch in the training process takes {in_process_s * 1e3:.3g} ms"
-                )
-                monitor = self._resources.monitor
-                monitor.needs_workers = True
-                self._tally.stats.decisions.append(Decision(monitor.tuning.workers, 1, reason))
+        def on_workers() -> SeededFeed:
             line = self._get_line(any_worker=True, blind_batches=1 if divisible else self._workers)
             return SeededFeed(line, order, recipe.threads, self._prefetch, divisible)
 
-        if (
-            options.auto
-            and fetcher.pure
-            and divisible
-            and not (recipe.worker_init_fn or self._timeout_s)
-            and not (self.has_workers or self._resources.monitor.needs_workers)
-        ):
-            return TrialFeed(fetcher, order, self._tally, on_workers)
-        return on_workers()
+        wants_workers = recipe.worker_init_fn or self._timeout_s or fetcher.runs_user_code
+        if wants_workers or not (options.auto and divisible):
+            return on_workers()
+        local = in_process(fetcher, order, self._tally)
+        return TrialFeed(order, local, on_workers, self._resources.placement, self._tally.stats)
 
     def _get_line(self, any_worker: bool, blind_batches: int) -> Line:
         if self._line is None:
@@ -256,9 +240,6 @@ class Session:
             self._line.pool.end()
             for inbox in self._line.inboxes.values():
                 inbox.clear()
-            monitor = self._line.monitor
-            if monitor is not None:
-                monitor.needs_workers = self._line.estimate.seconds > WORTH_A_WORKER_S
         if self._crew is not None:
             self._resources.return_crew(self._crew)
             self._resources.arena.trim(everything=not completed)

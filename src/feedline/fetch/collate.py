@@ -63,8 +63,10 @@ def to_tensors(raw: Any) -> Any:
     if kind is np.ndarray:
         return _from_numpy(raw)
     if kind is dict:
-        return {name: to_tensors(value) for name, value in raw.items()}
-    if kind is list and not is_text_column(raw):
+        return {
+            k: _from_numpy(v) if type(v) is np.ndarray else to_tensors(v) for k, v in raw.items()
+        }
+    if kind is list and raw and (type(raw[0]) is np.ndarray or not is_text_column(raw)):
         return [_from_numpy(v) if type(v) is np.ndarray else to_tensors(v) for v in raw]
     if is_named_tuple(raw):
         return kind(*map(to_tensors, raw))

@@ -27,6 +27,7 @@ from feedline.protocol import BatchContext, Indices
 
 # For faster samples, timing and placing each one would cost more than a few percent.
 _CAREFUL_SAMPLE_S = 30e-6
+_PLAIN = BatchContext()
 
 
 class _Context(BatchContext):
@@ -71,12 +72,17 @@ class MapFetcher(Fetcher):
         )
         if recipe.batched and not self._getitems:
             self.batch_transform = batch_transform_of(dataset)
+        if not recipe.batched and batch_transform_of(dataset):
+            raise ValueError("a batch_transform needs batches, but batch_size is None")
         self._read_batch: Callable[[Indices, BatchContext], Any] | None = None
         if self._source is not None and self.default_collation:
             read = self._source.read_batch
             self._read_batch = _declining_on_error(read) if recipe.skip_errors else read
         self.divisible = self.default_collation and not (self._getitems or self.batch_transform)
         self.pure = self.divisible and self._source is not None and self._source.pure
+        self.runs_user_code = (
+            not self.divisible or self._source is None or self._source.runs_user_code
+        )
 
     def enter(self, run: Run) -> None:
         recipe = self.recipe
@@ -177,6 +183,19 @@ class MapFetcher(Fetcher):
         outcome = self.collate(samples, keys)
         cost.collate_s += perf_counter() - fetched
         return outcome
+
+    def load_untimed(self, keys: Any, position: int) -> Any:
+        """`load` for a pure source in the training process, cut to the bone."""
+        try:
+            raw = self._read_batch(keys, _PLAIN) if type(keys) is np.ndarray else None  # type: ignore[misc]
+        except Exception:
+            raw = None
+        if raw is None:
+            return self.load(keys, position)
+        cost = self.cost
+        cost.batches += 1
+        cost.samples += len(keys)
+        return to_tensors(raw)
 
     def _seed_batch(self, keys: Any, step: str) -> None:
         if self._seeding is not None and not self.divisible:

@@ -32,6 +32,10 @@ class _View(BatchSource):
     def pure(self) -> bool:
         return self._pure
 
+    @property
+    def runs_user_code(self) -> bool:
+        return any(source.runs_user_code for source in self._inner)
+
 
 class _Tensors(_View):
     def __init__(self, dataset: TensorDataset) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import pickle
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from feedline import torch_private
 from feedline.fetch.collate import LARGE_BYTES, is_plain, is_text_column, to_tensors
 from feedline.transport import pickling
 from feedline.transport.arena import Writer
@@ -37,6 +39,8 @@ class _Pickler(pickle.Pickler):
                 return pickling.reduce_plain_tensor(value)
             if not value.is_cpu:  # torch shares device memory between processes.
                 return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
+        elif value is torch_private.rebuild_sparse:
+            return functools.partial, (torch_private.rebuild_sparse_unlisted,)
         elif isinstance(value, type):
             return pickling.reduce_class(value)
         elif isinstance(value, (torch.TypedStorage, torch.UntypedStorage)):

@@ -36,8 +36,6 @@ class Monitor:
 
     def __init__(self) -> None:
         self.tuning = Tuning(first_guess())
-        #: For a source that can be read in the training process: whether that was too slow.
-        self.needs_workers = False
         self._cores = cores_per_rank()
         self._interval_s = _FIRST_INTERVAL_S
         self._worker_bytes = _SMALLEST_WORKER_BYTES

@@ -101,7 +101,11 @@ class Windows(FieldSource):
 
     @property
     def pure(self) -> bool:
-        return self.transform is None and not self._random
+        return not (self.runs_user_code or self._random)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None
 
     def blocks(self) -> Blocks | None:
         blocks = self._source.blocks()
