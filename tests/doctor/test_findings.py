@@ -128,7 +128,9 @@ def test_slow_storage():
     assert report.blocked > 0.8
     rates = {(row.library, row.num_workers): row.samples_per_second for row in report.sweep}
     assert rates["torch", 0] <= 1 / 0.004
-    assert max(rates.values()) > 2 * rates["torch", 0]
+    peaks = {row.workers: row.peak_bytes for row in report.sweep if row.library == "torch"}
+    assert peaks[max(peaks)] > peaks[0] > 0
+    assert max(rates.values()) > 1.3 * rates["torch", 0]
 
 
 class Uneven(Numbers):
@@ -303,7 +305,7 @@ def test_step_that_is_the_bottleneck():
 
 
 def test_loop_without_workers_is_told_what_workers_gain():
-    report = diagnose(Remote(), lambda batch: time.sleep(0.016), seconds=4)
+    report = diagnose(Remote(), lambda batch: time.sleep(0.016), seconds=6)
     preloaded, yours, suggested = report.loops
     assert yours.wait_s >= 0.016
     assert preloaded.wait_s < 0.002

@@ -1,7 +1,9 @@
 import gc
 import pickle
+import random
 import weakref
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -129,3 +131,35 @@ def test_the_engine_goes_with_its_loader():
 def test_a_number_of_workers_is_refused():
     with pytest.raises(ValueError, match='"auto" or None, not 4'):
         feedline.install(4)
+
+
+def test_a_script_may_stop_the_workers_as_it_stopped_torchs():
+    with feedline.install():
+        before = set(psutil.Process().children())
+        iterator = iter(DataLoader(Noisy(1000), num_workers=2))
+        workers = set(psutil.Process().children()) - before
+        iterator._shutdown_workers()
+    assert len(workers) == 2
+    assert not psutil.wait_procs(workers, timeout=10)[1]
+
+
+class ShareOfARank:
+    num_replicas = 2
+
+    def __init__(self, rank):
+        self.rank, self.generator = rank, random.Random(0)
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(20), 20)[self.rank :: 2])
+
+
+def test_auto_keeps_ranks_apart_whose_own_seeds_differ():
+    seen = []
+    with feedline.install("auto"):
+        for rank in range(2):
+            torch.manual_seed(rank)
+            seen += indices(rows(DataLoader(Noisy(), 5, sampler=ShareOfARank(rank))))
+    assert sorted(seen) == list(range(20))

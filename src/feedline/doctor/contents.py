@@ -70,7 +70,9 @@ def fingerprint(sample: Any) -> int:
     mark = 0
     for leaf in leaves(sample):
         # A tensor's pickle holds an address.
-        plain = leaf.detach().to_dense().cdouble().numpy() if torch.is_tensor(leaf) else leaf
+        plain = (
+            leaf.detach().to_dense().to(torch.complex128).numpy() if torch.is_tensor(leaf) else leaf
+        )
         mark = zlib.crc32(pickle.dumps(plain), mark)
     return mark
 

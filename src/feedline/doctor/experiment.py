@@ -22,9 +22,9 @@ from feedline.doctor.survey import survey_samples
 from feedline.doctor.sweep import Sweep
 from feedline.doctor.twins import compare_workers
 
-_SURVEY_SHARE = 0.15
+_SURVEY_SHARE = 0.12
 _TWINS_SHARE = 0.03
-_LOOP_SHARE = 0.1
+_LOOP_SHARE = 0.07
 # Preloading and a real loop load this many batches, one after another, at the least.
 _FEWEST_LOOP_BATCHES = 5
 _EXPECTED_WARNINGS = ("This DataLoader will create", "Every worker yields", "'pin_memory' arg")

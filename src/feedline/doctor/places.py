@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -45,10 +46,10 @@ def blame(stack: Iterable[Place]) -> Place | None:
     return own[-1] if own else next((p for p in places if _ownership(p.file) == 1), None)
 
 
-def calling_place(outermost: str | None = None) -> Place | None:
-    """The place to blame for the present call, among the frames inside the file `outermost`."""
+def calling_place(innermost: FrameType | None, outermost: str) -> Place | None:
+    """The place to blame, among the frames from `innermost` out to the file `outermost`."""
     stack = []
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(innermost):
         if frame.f_code.co_filename == outermost:
             break
         stack.append(Place(frame.f_code.co_filename, line))

@@ -150,6 +150,8 @@ def _caveats(evidence: Evidence) -> Iterator[str]:
     tuned = evidence.suggestion == Setting("feedline", "auto")
     if tuned and not evidence.subject.options.seeded:
         yield '"auto" selects seeded mode, whose order and random draws differ from torch\'s.'
+    if not evidence.survey.exact_lines:
+        yield "py-spy could not attach, so an operator's time may show on the line after it."
     if evidence.survey.crowded > _CROWDED:
         yield "Other programs were using the cores, so these figures are noisy."
 
@@ -183,7 +185,8 @@ def report_on(evidence: Evidence, findings: list[Finding], seconds: float) -> Re
     if evidence.preloaded:
         timed.insert(0, ("preloaded", "", evidence.preloaded))
     loops = [
-        Loop(*names, t.batch_s, t.wait_s, survey.batch_size / t.batch_s) for *names, t in timed
+        Loop(name, setting, t.batch_s, t.wait_s, survey.batch_size / t.batch_s)
+        for name, setting, t in timed
     ]
     length = "" if survey.length is None else f" of {counted(survey.length, 'sample')}"
     return Report(

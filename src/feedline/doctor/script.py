@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class _Takeover:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        DataLoader.__iter__ = lambda loader: self._iterate(loader)  # type: ignore[method-assign, assignment]
+        DataLoader.__iter__ = lambda loader: self._iterate(loader)  # type: ignore[method-assign]
         try:
             yield
         finally:
@@ -84,8 +85,8 @@ class _Takeover:
             yield
             return
 
-        def give_up(*_: object) -> None:
-            place = places.calling_place(__file__)
+        def give_up(number: int, frame: FrameType | None) -> None:
+            place = places.calling_place(frame, __file__)
             self.error = hang(Stuck(self._seconds, place))
             raise _Over
 

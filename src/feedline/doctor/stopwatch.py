@@ -66,7 +66,7 @@ class Stopwatch:
         """
         asked = self._began = self._now()
         mark: float | None = None
-        lead_in = 0
+        lead_in, first_at = 0, 0.0
         while True:
             number = 0
             for number, batch in enumerate(loader, 1):
@@ -84,10 +84,11 @@ class Stopwatch:
                 yield batch
                 del batch
                 asked = self._now()
-                spent = (asked - self.waits[0].end) / self._seconds
+                first_at = first_at or got + self._lag_s
+                spent = (asked + self._lag_s - first_at) / self._seconds
                 if mark is None:
                     lead_in += 1
-                    if spent > 1 / 3 or (lead_in >= wave and not tuned):
+                    if spent > 1 / 2 if tuned else spent > 1 / 3 or lead_in >= wave:
                         settle()
                         asked = mark = self._now()
                 elif self._count >= self._steps or spent > (1.5 if self._count % wave else 1):
@@ -101,10 +102,6 @@ class Stopwatch:
                     return
                 raise ValueError("the loader has too few batches to time")
             self._epoch_batches = number
-
-    @property
-    def measured(self) -> bool:
-        return self._count > 0 and self._total_s > 0
 
     def timing(
         self, epoch_batches: int | None, persistent: bool, tasks: Iterable[Span] = ()

@@ -27,7 +27,8 @@ DEFAULT_BATCH_SIZE = 32
 class Setting:
     """What an experiment varies."""
 
-    library: Literal["torch", "feedline"]
+    #: "torch" or "feedline".
+    library: str
     workers: int | Literal["auto"]
 
     def __str__(self) -> str:
@@ -60,7 +61,8 @@ class Subject:
             if not is_dataset(loader):
                 raise DiagnosisError(f"expected a loader or a dataset, not {type(loader).__name__}")
             shuffle = not isinstance(loader, IterableDataset)
-            batching = {"batch_size": batch_size or DEFAULT_BATCH_SIZE, "shuffle": shuffle}
+            batching: dict[str, Any] = {"shuffle": shuffle}
+            batching["batch_size"] = batch_size or DEFAULT_BATCH_SIZE
             context = {"multiprocessing_context": _default_context()}
             return cls(loader, Setting("feedline", 0), batching, {}, context, Options())
         if batch_size is not None:
@@ -111,7 +113,7 @@ class Subject:
         if setting.library == "torch":
             return _StockLoader(self.dataset, **arguments)
         # Sharding would wait for the other ranks, and a cluster is not this machine.
-        options = vars(self.options) | {"shard": False, "cluster": None}
+        options: dict[str, Any] = vars(self.options) | {"shard": False, "cluster": None}
         del options["auto"]
         if self.options.seeded and self.options.seed is None:
             options["seed"] = draw_seed()

@@ -11,7 +11,9 @@ from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 from feedline import torch_private
-from feedline.doctor import contents, hot_lines
+from feedline.doctor import contents
+from feedline.doctor.hot_lines import HotLine, hottest_lines
+from feedline.doctor.profilers import sample_stacks
 from feedline.doctor.subject import Setting, Subject
 from feedline.doctor.watchers import Call, Watchers
 from feedline.fetch.stock_datasets import needs_getitems
@@ -57,7 +59,8 @@ class Survey:
     outliers: list[tuple[str, float]] = field(default_factory=list)
     sample_bytes: float = 0
     sample_pixels: float = 0
-    hot_lines: list[hot_lines.HotLine] = field(default_factory=list)
+    hot_lines: list[HotLine] = field(default_factory=list)
+    exact_lines: bool = True
     watched_samples: int = 0
     calls: list[Call] = field(default_factory=list)
     #: A listing that every call of `__len__` made.
@@ -145,7 +148,8 @@ def _outliers(times: list[Timed], reader: _Reader | None, deadline: float) -> li
 
 
 def _time_samples(survey: Survey, subject: Subject, reader: _Reader, seconds: float) -> None:
-    times, sizes, pixels = [], [], []
+    sizes: list[int] = []
+    times, pixels = [], []
     for key in reader.run(seconds):
         sample, timed = _timed(reader, key)
         if sample is _END:
@@ -187,7 +191,8 @@ def _watch_samples(survey: Survey, subject: Subject, reader: _Reader, seconds: f
             if ended and not reader.restart():
                 return
 
-    survey.hot_lines = hot_lines.profile(read_all, _Reader.read)
+    stacks, survey.exact_lines = sample_stacks(read_all)
+    survey.hot_lines = hottest_lines(stacks, _Reader.read)
     survey.calls = watchers.calls
 
 
@@ -203,8 +208,8 @@ def survey_samples(subject: Subject, seconds: float) -> Generator[Survey, None, 
         reader.restart()
     start, runnable_s = perf_counter(), host.runnable_seconds()
     _time_samples(survey, subject, reader, 0.6 * seconds)
-    _watch_samples(survey, subject, reader, 0.4 * seconds)
     survey.crowded = (host.runnable_seconds() - runnable_s) / (perf_counter() - start)
+    _watch_samples(survey, subject, reader, 0.4 * seconds)
     survey.keys = reader.batches
     survey.batch_size = loader.batch_size or statistics.mean(map(len, reader.batches or [[0]]))
     if not subject.is_stream and loader.batch_size:

@@ -29,6 +29,7 @@ _MOST_BLOCKED_WORKERS = 32
 _LONGEST_TRIAL_S = 1.0
 _SHORTEST_TRIAL_S = 0.05
 _FEWEST_BATCHES = 5
+_PROCESS_S = 0.03
 _COLLATED_BYTES_PER_S = 5e8
 _SHARED_MEMORY = Path("/dev/shm")
 
@@ -62,8 +63,9 @@ def room_for_batches(setting: Setting) -> tuple[int, str]:
 
 
 def _time_loading(
-    subject: Subject, setting: Setting, survey: Survey, number: int, seconds: float, restart: bool
+    subject: Subject, setting: Setting, survey: Survey, number: int, seconds: float
 ) -> Generator[Trial, None, None]:
+    """Yields the trial, and if asked again, the same with the start of a second epoch timed."""
     subject.reshuffle(number)
     batch_size = subject.batching.get("batch_size") or survey.batch_size
     batch_size = min(batch_size, survey.batch_size)
@@ -80,15 +82,17 @@ def _time_loading(
         receive_s = (process_time() - cpu_s) / max(1, count) if setting.workers else 0
         timing = watch.timing(batches, subject.persistent, loader.tasks)
         workers = loader.workers
-        if restart and timing.restart_s is None:
+        trial = Trial(setting, workers, batch_size / timing.batch_s, timing, receive_s, objects)
+        yield trial
+        if timing.restart_s is None:
+            loader.abandon()
             start = perf_counter()
             if next(iter(loader), None) is not None:
                 # Kept workers first finish what the abandoned epoch had asked for.
                 backlog = workers * subject.prefetch if subject.persistent else 0
                 restart_s = max(0, perf_counter() - start - backlog * timing.steady_s)
                 timing = dataclasses.replace(timing, restart_s=restart_s)
-        rate = batch_size / timing.batch_s
-        yield Trial(setting, workers, rate, timing, receive_s, objects)
+        yield dataclasses.replace(trial, timing=timing)
 
 
 class Sweep:
@@ -132,10 +136,13 @@ class Sweep:
 
     def _run(self, setting: Setting, seconds: float, limit_s: float) -> None:
         self._budget.begin(f"loading alone: {setting}")
-        own = setting == self._subject.setting
-        arguments = (self._subject, setting, self._survey, len(self.trials) + 1, seconds, own)
+        seconds *= 2 if setting.workers == "auto" else 1  # Half is for the tuner to settle.
+        arguments = (self._subject, setting, self._survey, len(self.trials) + 1, seconds)
         with Lab(functools.partial(_time_loading, *arguments), self._budget, weigh=True) as lab:
             trial = lab.ask(limit_s)
+            if setting == self._subject.setting:
+                with contextlib.suppress(Stuck):  # A slow start may not fit into the time twice.
+                    trial = lab.ask(max(0, self._budget.left_s / 2))
             self.trials[setting] = dataclasses.replace(trial, peak_bytes=lab.peak_bytes)
 
     def try_own(self) -> None:
@@ -149,49 +156,49 @@ class Sweep:
         """The most telling first, in case time runs out."""
         subject, own = self._subject, self._subject.setting
         counts = self._counts
-        best_guess = min(counts[-1], cores_per_rank()) if self._survey.blocked < 0.5 else counts[-1]
-        order: list[int] = [
-            0,
-            best_guess,
-            *([] if own.workers == "auto" else [own.workers]),
-            *counts,
-        ]
+        own_count = [] if own.workers == "auto" else [own.workers]
+        order = [0, min(counts[-1], cores_per_rank()), *own_count, *counts]
         order = [count for count in order if most_workers is None or count <= most_workers]
         libraries = (own.library, "feedline", "torch") if subject.ours_too else ("torch",)
         settings = [Setting(library, count) for count in order for library in libraries]
         if subject.ours_too and not subject.is_stream:
-            settings.insert(len(libraries), Setting("feedline", "auto"))
+            settings.insert(2 * len(libraries), Setting("feedline", "auto"))
         return [setting for setting in dict.fromkeys(settings) if setting != own]
+
+    def _overhead_s(self, setting: Setting) -> float:
+        """A guess at what a trial takes beyond its measured stretch."""
+        trials = [trial for trial in self.trials.values() if trial.workers or not setting.workers]
+        start_s = min((trial.timing.first_batch_s for trial in trials), default=0)
+        tuned = self._counts[-1] if self._survey.blocked > 0.5 else cores_per_rank()
+        return start_s + _PROCESS_S * (
+            1 + (tuned if setting.workers == "auto" else setting.workers)
+        )
 
     def try_others(self, most_workers: int | None, kept_s: float) -> None:
         """Use the time that is left, but for `kept_s`."""
         budget, settings = self._budget, self._others(most_workers)
         skipped: dict[str, list[str]] = {"time": [], "memory": []}
-        # What a trial takes beyond its measured stretch, without workers and with them.
-        overhead_s = [0.0, max((t.timing.first_batch_s for t in self.trials.values()), default=0)]
         for number, setting in enumerate(settings):
-            left_s, extra_s = budget.left_s - kept_s, overhead_s[setting.workers != 0]
+            left_s, extra_s = budget.left_s - kept_s, self._overhead_s(setting)
             seconds = min(self._longest_s, left_s / (len(settings) - number) - extra_s)
             seconds = max(seconds, self._longest_s / 3, _SHORTEST_TRIAL_S)
             if not self.fits(setting, self.batch_size):
-                skipped["memory"].append(str(setting))
+                skipped["memory"].append(f"{setting.library} {setting.workers}")
             elif left_s < seconds + extra_s:
-                skipped["time"].append(str(setting))
+                skipped["time"].append(f"{setting.library} {setting.workers}")
             else:
                 patience_s = max(budget.seconds / 3, 3 * (seconds + extra_s))
                 try:
                     self._run(setting, seconds, min(patience_s, budget.left_s))
                 except DiagnosisError as error:
                     self._failed(setting, error, skipped["time"])
-                else:
-                    overhead_s[setting.workers != 0] = left_s + kept_s - budget.left_s - seconds
         for lack, names in skipped.items():
             if names:
-                self.notes.append(f"Not tried, for lack of {lack}: {'; '.join(names)}.")
+                self.notes.append(f"Not tried, for lack of {lack}: {', '.join(names)}.")
 
     def _failed(self, setting: Setting, error: DiagnosisError, late: list[str]) -> None:
         if isinstance(error, Stuck) and self._budget.left_s <= 0:
-            late.append(str(setting))
+            late.append(f"{setting.library} {setting.workers}")
         elif isinstance(error, Stuck) and not setting.workers:
             raise error
         else:

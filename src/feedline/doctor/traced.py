@@ -48,9 +48,16 @@ class Traced:
         self.loader = subject.loader(setting, **changes)
         self._ours = setting.library == "feedline"
         self._spans: list[Span] = []
+        #: Held, so that the workers can still be weighed after the loop has stopped.
+        self._epoch: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return self._unstamped() if self._stamped else iter(self.loader)
+        self.abandon()
+        self._epoch = self._unstamped() if self._stamped else iter(self.loader)
+        return self._epoch
+
+    def abandon(self) -> None:
+        self._epoch = iter(())
 
     def _unstamped(self) -> Iterator[Any]:
         # torch asks for a batch when it delivers the one that is this many places before it.
@@ -73,6 +80,7 @@ class Traced:
         return int(self.loader.stats.workers if self._ours else self.loader.num_workers)
 
     def close(self) -> None:
+        self.abandon()
         if self._ours:
             self.loader.close()
         self.loader = None  # torch stops persistent workers when their loader is dropped.

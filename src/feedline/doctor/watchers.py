@@ -6,6 +6,7 @@ It patches those libraries for good, so it is for a lab's process only.
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -74,7 +75,7 @@ class Watchers:
 
     def _note(self, kind: Kind, seconds: float, detail: Any) -> None:
         if self.sample is not None and detail is not None:
-            place = places.calling_place(self._outermost)
+            place = places.calling_place(inspect.currentframe(), self._outermost)
             self.calls.append(Call(kind, self.sample, place, seconds, detail))
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -10,6 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from feedline import torch_private
+from feedline.devices.cuda import Cuda
+from feedline.devices.moves import Move, find_device
+from feedline.devices.prefetch import Prefetch
 from feedline.fetch.work import Recipe
 from feedline.options import Options
 from feedline.transport.arena import Arena
@@ -32,10 +36,13 @@ class Pinning:
     """Copies into torch's pinned allocator, which knows when a non-blocking copy has ended."""
 
     def __init__(self) -> None:
-        devices = torch.get_device_module()
-        self._thread = ThreadPoolExecutor(
-            1, "feedline-pin", devices.set_device, (devices.current_device(),)
-        )
+        device = torch.get_device_module().current_device()
+        self._thread = ThreadPoolExecutor(1, "feedline-pin", self._begin_thread, (device,))
+
+    @staticmethod
+    def _begin_thread(device: int) -> None:
+        torch.set_num_threads(1)  # Or each copy would take every core.
+        torch.get_device_module().set_device(device)
 
     def prepare(self, recipe: Recipe) -> Recipe:
         return recipe
@@ -47,14 +54,27 @@ class Pinning:
         return ticket.result() if type(ticket) is Future else torch_private.pin(ticket)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        # A ticket may yet be delivered, and a collection may call this on the thread itself.
+        self._thread.shutdown(wait=False)
 
 
 def check_device(options: Options) -> None:
     """Refuse a device that is absent, when the loader is built."""
+    kept = options.keep_on_cpu
+    if isinstance(kept, (str, bytes)) or not isinstance(kept, Collection):
+        raise TypeError(f"keep_on_cpu takes a list of keys or positions, such as [{kept!r}]")
+    if any(type(name) not in (str, int) for name in kept):
+        raise TypeError(f"keep_on_cpu takes strings and ints, not {kept!r}")
+    if options.device is not None:
+        find_device(options.device)
 
 
 def stage_for(loader: DataLoader[Any], options: Options, arena: Arena) -> Stage | None:
+    if options.device is not None:
+        device = find_device(options.device)
+        if device.type == "cuda":
+            return Prefetch(Cuda(device), options.keep_on_cpu, arena)
+        return Move(device, options.keep_on_cpu)
     if not loader.pin_memory:
         return None
     if loader.pin_memory_device:

@@ -4,6 +4,10 @@ The trainer lends a segment to each task. When the reply arrives, small arrays a
 large ones become views, which lease the segment until the last of them has died. A segment whose
 lease must outlast our care (the process forks, or the user keeps many batches) is given away: it
 becomes ordinary copy-on-write memory that nothing writes again.
+
+A device reads a segment through a pinned twin of its mapping. Batches that users hold are never in
+the twin, so their own non-blocking copies stay safe, and giving a segment away remaps nothing that
+the driver knows.
 """
 
 from __future__ import annotations
@@ -12,6 +16,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +34,9 @@ _SMALL_ARRAYS_BYTES = 3 << 20  # Large arrays are prefaulted one by one.
 _CHECKED_BYTES = 64 << 20
 _NOTHING = np.empty(0, np.uint8)
 
+#: Pins a mapping and returns what undoes that, or None if it cannot.
+Pin = Callable[[NDArray[np.uint8]], Callable[[], None] | None]
+
 
 class _Lease:
     """The base of every view of a segment, so that its death says that they are all gone."""
@@ -45,6 +53,8 @@ class Region:
         self.segment = Segment(address)
         self.mapping = _NOTHING
         self._leases: list[weakref.ref[_Lease]] = []
+        self._twin = _NOTHING
+        self._leased_bytes = 0
 
     def map(self, size: int) -> NDArray[np.uint8]:
         if self.mapping.size < size:
@@ -57,7 +67,21 @@ class Region:
             return _NOTHING
         lease = _Lease(self.map(size))
         self._leases.append(weakref.ref(lease))
+        self._leased_bytes = size
         return np.asarray(lease)
+
+    def twin(self, size: int, pin: Pin) -> NDArray[np.uint8] | None:
+        """At least the first `size` bytes at another address, pinned while a view of them lives."""
+        if self._twin.size < size:
+            # Pinning is slow and fills the pages: take the spare room only once batches vary.
+            size = self.mapping.size if self._twin.size else max(size, self._leased_bytes)
+            mapping = self.segment.map(size)
+            if (unpin := pin(mapping)) is None:
+                return None
+            owner = _Lease(mapping)
+            weakref.finalize(owner, _unpin, unpin, mapping, os.getpid()).atexit = False
+            self._twin = np.asarray(owner)
+        return self._twin
 
     @property
     def leased(self) -> bool:
@@ -70,8 +94,13 @@ class Region:
             if (lease := reference()) is not None and self.segment.close.alive:
                 host.privatise(lease.mapping, self.segment.fd)
                 _gifts.add(lease)
-        self._leases, self.mapping = [], _NOTHING
+        self._leases, self.mapping, self._twin = [], _NOTHING, _NOTHING
         self.segment.close()
+
+
+def _unpin(unpin: Callable[[], None], still_mapped: object, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child must not call the driver.
+        unpin()
 
 
 class Arena:
@@ -100,6 +129,16 @@ class Arena:
     def may_lease(self) -> bool:
         """False when the user keeps so many batches that the next ones must be copied."""
         return len(_gifts) < (_MOST_GIFTS if host.CAN_PRIVATISE else self._most_leases)
+
+    def pinned(self, address: int, size: int, pin: Pin) -> NDArray[np.uint8] | None:
+        """These bytes of a batch in pinned memory, if a segment has them. It leases nothing."""
+        with _lock:
+            for region in self._leased:
+                offset = address - region.mapping.ctypes.data
+                if 0 <= offset <= region.mapping.size - size:
+                    twin = region.twin(offset + size, pin)
+                    return None if twin is None else twin[offset : offset + size]
+        return None
 
     def take_back(self, region: Region, used: int, reusable: bool = True) -> None:
         """End a loan. `reusable` is false if a worker may still read or write the segment."""

@@ -13,7 +13,7 @@ __all__ = ["Finding", "examine"]
 
 def examine(evidence: Evidence) -> list[Finding]:
     """Harm comes first, then the largest gain."""
-    rules = (*hazards.RULES, *loop.RULES, *samples.RULES)
+    rules = (*hazards.RULES, *samples.RULES, *loop.RULES)
     found = [finding for rule in rules for finding in rule(evidence)]
     if all(finding.harmful for finding in found):
         found += loop.unexplained_wait(evidence)

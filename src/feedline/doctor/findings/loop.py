@@ -51,12 +51,14 @@ def _start_s(evidence: Evidence) -> float:
 def _start_share(evidence: Evidence) -> float:
     """Of an epoch, if the start is slow enough to mention."""
     own, start_s = evidence.own, _start_s(evidence)
-    if own is None or start_s < _SLOW_START_S:
+    if own is None:
         return 0
     scale = evidence.survey.batch_size / evidence.trial_batch_size
     batch_s = evidence.real.steady_s if evidence.real else own.timing.steady_s * scale
     share = start_s / (start_s + batch_s * (own.timing.epoch_batches or 1e9) / scale)
-    return share if share > 0.1 or start_s > _LONG_START_S else 0
+    if evidence.real and not evidence.step_bound and share > 0.25:  # Short epochs, short start.
+        return share
+    return share if start_s > (_SLOW_START_S if share > 0.1 else _LONG_START_S) else 0
 
 
 def slow_start(evidence: Evidence) -> Iterator[Finding]:

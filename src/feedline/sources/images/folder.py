@@ -58,6 +58,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
     """
 
     samples: Sequence[tuple[str, Any]]
+    offers_scaled = True
 
     def __init__(
         self,

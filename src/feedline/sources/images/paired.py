@@ -66,6 +66,8 @@ class ImageDataset(PictureSource):
         batch_transform, cache, max_pixels, exif_transpose: As in `ImageFolder`.
     """
 
+    offers_scaled = True
+
     def __init__(
         self,
         fields: Folder | Sequence[Folder] | Mapping[Any, Folder],

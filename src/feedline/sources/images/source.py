@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from feedline.protocol import BatchContext, BatchSource
+from feedline.protocol import BatchContext, BatchSource, Scaled
 from feedline.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.images.cache import PictureCache, sizing_of
@@ -22,6 +22,7 @@ from feedline.sources.images.pipeline import Fields, Pipeline, Shape, Transform
 from feedline.sources.images.views import MaskView, View
 
 Self = TypeVar("Self", bound="PictureSource")
+Column = NDArray[Any] | Scaled
 
 
 class PictureSource(BatchSource):
@@ -105,17 +106,17 @@ class Reader:
         """The collated samples, or None if the last transform is not a conversion of ours."""
         if not paths or not self._pipeline.ends_in_conversion:
             return None
-        columns: list[NDArray[Any]] = []
+        columns: list[Column] = []
         misfits: dict[int, Any] = {}
         for row in context.rows(len(paths)):
             sample = self._read(paths[row])
             layout = list(map(_layout, sample)) if type(sample) is Fields else None
             if row == 0 and layout:
                 expected = layout
-                columns = [context.empty((len(paths), *shape), dtype) for shape, dtype in layout]
+                columns = [_column(value, len(paths), context) for value in sample]
             if columns and layout == expected:
                 for column, value in zip(columns, sample, strict=True):
-                    _write(value, column[row])
+                    _write(value, column, row)
             else:
                 misfits[row] = self._pipeline.finish(sample)
         if misfits:
@@ -125,7 +126,7 @@ class Reader:
 
     def _collate(
         self,
-        columns: list[NDArray[Any]],
+        columns: list[Column],
         misfits: dict[int, Any],
         paths: Sequence[Sequence[str]],
     ) -> Any:
@@ -133,7 +134,7 @@ class Reader:
         samples = [
             misfits[row]
             if row in misfits
-            else self._shape.join([torch.from_numpy(column[row]) for column in columns])
+            else self._shape.join([_finished_row(column, row) for column in columns])
             for row in range(len(paths))
         ]
         try:
@@ -151,19 +152,38 @@ def _quoted(paths: Sequence[str]) -> str:
     return " with ".join(repr(os.fspath(path)) for path in paths)
 
 
-def _layout(value: Any) -> tuple[tuple[int, ...], Any]:
+def _layout(value: Any) -> tuple[tuple[int, ...], Any, bool]:
+    """The shape and dtype of a finished field, and whether it is a picture."""
     if type(value) is Pending:
-        return value.planes.shape, value.conversion.dtype
+        return value.planes.shape, value.conversion.dtype, True
     array = _array(value)
-    return array.shape, array.dtype
+    return array.shape, array.dtype, False
 
 
 def _array(mask: torch.Tensor) -> NDArray[Any]:
     return mask.as_subclass(torch.Tensor).numpy()
 
 
-def _write(value: Any, out: NDArray[Any]) -> None:
-    if type(value) is Pending:
-        value.conversion.write(value.planes, out)
+def _column(first: Any, count: int, context: BatchContext) -> Column:
+    shape, dtype, is_picture = _layout(first)
+    if context.accepts_scaled and is_picture and first.conversion.scale is not None:
+        scale, shift = (context.empty((count, 3, 1, 1), dtype) for _ in range(2))
+        return Scaled(context.empty((count, *shape), np.uint8), scale, shift)
+    return context.empty((count, *shape), dtype)
+
+
+def _write(value: Any, column: Column, row: int) -> None:
+    if isinstance(column, Scaled):
+        shift = value.conversion.shift
+        column.values[row], column.scale[row] = value.planes, value.conversion.scale
+        column.shift[row] = 0 if shift is None else shift
+    elif type(value) is Pending:
+        value.conversion.write(value.planes, column[row])
     else:
-        np.copyto(out, _array(value))
+        np.copyto(column[row], _array(value))
+
+
+def _finished_row(column: Column, row: int) -> torch.Tensor:
+    if isinstance(column, Scaled):
+        return torch.from_numpy(column.values[row] * column.scale[row] + column.shift[row])
+    return torch.from_numpy(column[row])

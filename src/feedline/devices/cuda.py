@@ -1,0 +1,86 @@
+"""Every call that `device=` makes to CUDA. Tests without a GPU put a simulation in its place."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_REGISTER_PORTABLE = 1  # Pinned for every device, not for the current one alone.
+
+
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    # The allocator caches memory for each stream, so a new one in each epoch would strand it.
+    return torch.cuda.Stream(index)
+
+
+def _register(index: int, address: int, size: int) -> int:
+    torch.cuda.set_device(index)
+    return int(torch.cuda.cudart().cudaHostRegister(address, size, _REGISTER_PORTABLE))
+
+
+def _unregister(index: int, address: int) -> None:
+    with torch.cuda.device(index):  # Or this thread could open a context on device 0.
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class Cuda:
+    #: Some drivers and containers refuse to register memory, and then do so every time.
+    _refused = False
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", self._index)
+        self.side_stream = _side_stream(self._index)
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self._index)
+
+    @contextlib.contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        # Leaving the stream alone would open a context on the device that was current before.
+        with torch.cuda.device(self._index), torch.cuda.stream(self.side_stream):
+            yield
+
+    def record(self, stream: Any) -> Any:
+        event = torch.cuda.Event(blocking=True)  # Waiting for it leaves the core to the workers.
+        event.record(stream)
+        return event
+
+    def start_copy(self, pinned: torch.Tensor) -> torch.Tensor:
+        return pinned.to(self.device, non_blocking=True)
+
+    def mark_used(self, tensor: torch.Tensor, stream: Any) -> None:
+        tensor.record_stream(stream)
+
+    def pinned_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        # `pin_memory()` would return a pinned tensor itself, which its owner may overwrite.
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+    def pin(self, memory: NDArray[np.uint8]) -> Callable[[], None] | None:
+        """Implements `arena.Pin`."""
+        if Cuda._refused:
+            return None
+        address = memory.ctypes.data
+        # A refusal stays behind as its thread's last error, which torch would raise at the next
+        # kernel launch on that thread.
+        with ThreadPoolExecutor(1, "feedline-register") as thread:
+            code = thread.submit(_register, self._index, address, memory.size).result()
+        if not code:
+            return functools.partial(_unregister, self._index, address)
+        Cuda._refused = True
+        warnings.warn(
+            f"CUDA cannot pin the workers' shared memory: {torch.cuda.CudaError(code)}. "
+            "Batches are copied once more on their way to the device.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None

@@ -1,0 +1,60 @@
+"""Which device is meant, and the plain way of getting a batch there."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from feedline.devices import fields
+from feedline.fetch.work import Recipe
+
+
+def find_device(wanted: Any) -> torch.device:
+    """Raises `ValueError` if there is no such device. Does not initialise CUDA."""
+    try:
+        device = torch.device(wanted)
+        if device.type != "cuda":
+            torch.empty(0, device=device)
+    except Exception as error:  # Each backend that is missing raises a type of its own.
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"device={wanted!r} is not available: {cause}") from error
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        built = torch.backends.cuda.is_built()
+        cause = f"torch sees {count} CUDA devices" if built else "torch was built without CUDA"
+        raise ValueError(f"device={wanted!r} is not available: {cause}")
+    return device
+
+
+def _offers_scaled(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _offers_scaled(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_offers_scaled, dataset.datasets))
+    reader = next((base for base in type(dataset).__mro__ if "read_batch" in vars(base)), object)
+    return bool(vars(reader).get("offers_scaled"))
+
+
+class Move:
+    """A `Stage` that calls `to` as each batch is delivered."""
+
+    def __init__(self, device: torch.device, kept: Collection[str | int]) -> None:
+        self._device, self._kept = device, tuple(kept)
+
+    def prepare(self, recipe: Recipe) -> Recipe:
+        return dataclasses.replace(recipe, scales_late=_offers_scaled(recipe.dataset))
+
+    def start(self, batch: Any) -> Any:
+        return batch
+
+    def finish(self, ticket: Any) -> Any:
+        return fields.moved(ticket, self._move, self._kept)
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device)
+
+    def close(self) -> None:
+        pass

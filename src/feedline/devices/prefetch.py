@@ -1,0 +1,126 @@
+"""Copies batches to a GPU on a side stream, while the loop's own stream computes.
+
+Three orderings keep a batch intact:
+
+1. The host batch, and with it the lease on its segment, is held until its copy has finished.
+2. The loop's stream waits for the copy before anything that the loop queues next.
+3. The allocator is told that the loop's stream uses the tensors. Otherwise it would give their
+   memory to the next copy as soon as the loop drops them, with kernels still queued.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from feedline.devices import fields
+from feedline.devices.cuda import Cuda
+from feedline.devices.moves import Move
+from feedline.fetch.collate import LARGE_BYTES, is_plain
+from feedline.transport.arena import Arena
+
+# One hides the copy; the second is for batches that arrive out of order.
+_COPIED_AHEAD = 2
+# A loop that never synchronises can queue hundreds of steps, each of which keeps its batch.
+_MOST_QUEUED_STEPS = 4
+
+
+class _Ticket:
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+        #: By the `id` of the tensor in `batch`.
+        self.copies: dict[int, torch.Tensor] = {}
+        #: The event that follows the copies, once all have been queued.
+        self.copied: Any = None
+
+
+class Prefetch(Move):
+    def __init__(self, cuda: Cuda, kept: Collection[str | int], arena: Arena) -> None:
+        super().__init__(cuda.device, kept)
+        self._cuda, self._arena = cuda, arena
+        # Weak, because an abandoned epoch just drops its tickets.
+        self._waiting: deque[weakref.ref[_Ticket]] = deque()
+        self._ahead: weakref.WeakSet[_Ticket] = weakref.WeakSet()
+        #: Each unfinished copy's event, and the host memory that it reads.
+        self._reading: deque[tuple[Any, list[torch.Tensor]]] = deque()
+        self._steps: deque[Any] = deque()
+        self._closed = False
+
+    def start(self, batch: Any) -> Any:
+        ticket = _Ticket(batch)
+        self._waiting.append(weakref.ref(ticket))
+        self._copy_ahead()
+        return ticket
+
+    def finish(self, ticket: Any) -> Any:
+        if type(ticket) is not _Ticket:
+            ticket = _Ticket(ticket)
+        self._ahead.discard(ticket)
+        if ticket.copied is None:
+            self._copy(ticket)
+        copies, stream = ticket.copies, self._cuda.current_stream()
+        if any(tensor.nbytes >= LARGE_BYTES for tensor in copies.values()):
+            self._steps.append(self._cuda.record(stream))
+            if len(self._steps) > _MOST_QUEUED_STEPS:
+                self._steps.popleft().synchronize()
+        stream.wait_event(ticket.copied)
+        for tensor in copies.values():
+            self._cuda.mark_used(tensor, stream)
+        self._copy_ahead()
+
+        def move(value: Any) -> Any:
+            return copies[id(value)] if id(value) in copies else self._move(value)
+
+        return fields.moved(ticket.batch, move, self._kept)
+
+    def _copy_ahead(self) -> None:
+        while self._waiting and len(self._ahead) < _COPIED_AHEAD and not self._closed:
+            ticket = self._waiting.popleft()()
+            if ticket is not None and ticket.copied is None:
+                with contextlib.suppress(Exception):  # `finish` tries again, and raises in turn.
+                    self._copy(ticket)
+                    self._ahead.add(ticket)
+        self._release()
+
+    def _copy(self, ticket: _Ticket) -> None:
+        cuda = self._cuda
+        tensors = list(filter(is_plain, fields.tensors_to_move(ticket.batch, self._kept)))
+        sources = list(map(self._pinned, tensors))
+        try:
+            with cuda.on_side_stream():
+                copies = list(map(cuda.start_copy, sources))
+        finally:  # If memory ran out, the first copies are still under way.
+            event = cuda.record(cuda.side_stream)
+            self._reading.append((event, tensors + sources))
+        ticket.copies, ticket.copied = dict(zip(map(id, tensors), copies, strict=True)), event
+
+    def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same values in pinned memory: where they are, if a worker wrote them."""
+        if tensor.nbytes >= LARGE_BYTES and _is_dense(tensor):
+            memory = self._arena.pinned(tensor.data_ptr(), tensor.nbytes, self._cuda.pin)
+            if memory is not None:
+                values = torch.from_numpy(memory).view(tensor.dtype)
+                return values.as_strided(tensor.shape, tensor.stride())
+        return self._cuda.pinned_copy(tensor)
+
+    def _release(self) -> None:
+        reading = self._reading
+        if self._closed and reading:  # Nothing will look again.
+            reading[-1][0].synchronize()
+        while reading and reading[0][0].query():
+            reading.popleft()
+
+    def close(self) -> None:
+        self._closed = True
+        self._release()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one run of memory, in any order of the axes."""
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(axes).is_contiguous()

@@ -1,0 +1,280 @@
+"""The pool of workers on a Ray cluster: tasks out, batches in, the lost replaced.
+
+An actor runs its calls in order: `identify`, then for each dataset `set_up`, any number of `load`,
+and `release`. Ray retries none of them. A call that fails means that its actor, or the node that
+held its result, is gone, and all that the actor had not delivered goes to the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from feedline.fetch.collate import LARGE_BYTES
+from feedline.fetch.work import Deferred, Recipe, Run, name_sample
+from feedline.system import host
+from feedline.transport.arena import Arena
+from feedline.workers import ray_actors
+from feedline.workers.deaths import Death, Recovery
+from feedline.workers.interface import Loaded
+from feedline.workers.messages import Reply
+from feedline.workers.pool import decoded
+from feedline.workers.ray_actors import Actor
+from feedline.workers.ray_worker import Answer, clock_offset
+
+import ray  # isort: skip  # After `ray_actors`, which says how to install it.
+
+_LONGEST_WAIT_S = 0.25
+# An actor that has not started after this long is taken to be waiting for a core.
+_PATIENCE_S = 15.0
+_WINDING_DOWN_S = 0.8
+_TASKS_WHILE_OTHERS_START = 2
+
+
+@dataclass(eq=False)
+class _Worker:
+    actor: Actor
+    number: int
+    #: The call that it must answer before it is ready.
+    preparing: Any = None
+    #: By the reference to the answer, oldest first.
+    tasks: dict[Any, Run] = field(default_factory=dict)
+    leaving: bool = False
+    #: Whether it has yet to show that an actor can start at all.
+    untried: bool = True
+
+    def __str__(self) -> str:
+        return f"DataLoader worker {self.number} ({self.actor.name or 'on Ray'})"
+
+    @property
+    def overdue(self) -> bool:
+        return not self.actor.name and time.monotonic() - self.actor.asked_at > _PATIENCE_S
+
+
+class RayPool:
+    """Implements `Pool` for seeded map datasets. Each batch is loaded whole, by one actor."""
+
+    full = False
+
+    def __init__(
+        self, recipe: Recipe, count: int, recovery: Recovery, arena: Arena, idle: set[Actor]
+    ) -> None:
+        self._job = ray_actors.current_job()
+        if self._job is None:
+            raise RuntimeError('cluster="ray" needs a cluster: call ray.init() before loading')
+        self._batched, self._recovery, self._arena = recipe.batched, recovery, arena
+        self._idle = idle
+        self._shipment = ray_actors.ship(recipe)
+        self._workers: list[_Worker] = []
+        self._backlog: deque[Run] = deque()
+        self.resize(count)
+
+    def _staying(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.leaving]
+
+    @property
+    def size(self) -> int:
+        return len(self._staying())
+
+    @property
+    def starting(self) -> bool:
+        return any(w.preparing is not None and not w.overdue for w in self._workers)
+
+    def remote_cores(self) -> int | None:
+        running = sum(bool(worker.actor.name) for worker in self._workers)
+        return max(1, running + ray_actors.idle_cores() + ray_actors.free_cores())
+
+    def resize(self, count: int) -> None:
+        self._count = count
+        for worker in sorted(self._staying(), key=lambda worker: not worker.actor.name)[count:]:
+            worker.leaving = True
+        self._let_go()
+        while self.size < count and (actor := ray_actors.take_idle()):
+            self._enlist(actor)
+        if self.size < count and self._none_will_start() and not ray_actors.free_cores():
+            self._enlist(Actor(cores=0))
+        while self.size < count:
+            self._enlist(Actor(cores=1))
+
+    def _none_will_start(self) -> bool:
+        """Another loader may hold every core until this one is done. So one worker needs none."""
+        return not any(worker.actor.name or not worker.actor.cores for worker in self._staying())
+
+    def _enlist(self, actor: Actor) -> None:
+        taken = {worker.number for worker in self._staying()}
+        number = next(number for number in itertools.count() if number not in taken)
+        worker = _Worker(actor, number, actor.greeting, untried=not actor.name)
+        self._workers.append(worker)
+        if actor.name:
+            self._set_up(worker)
+
+    def _set_up(self, worker: _Worker) -> None:
+        set_up = worker.actor.handle.set_up
+        worker.preparing = set_up.remote(self._shipment, worker.number, self._count)
+
+    def _let_go(self) -> None:
+        for worker in [worker for worker in self._workers if worker.leaving and not worker.tasks]:
+            self._remove(worker)
+
+    def _remove(self, worker: _Worker) -> None:
+        self._workers.remove(worker)
+        worker.actor.kill()
+
+    def _check_job(self) -> None:
+        if ray_actors.current_job() != self._job:
+            raise RuntimeError("this process has left the Ray cluster that its workers ran on")
+
+    def submit(self, run: Run, worker: int | None = None, parts: int = 1) -> None:
+        self._check_job()
+        self._backlog.append(run)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        started = [worker for worker in self._staying() if worker.actor.name]
+        others_coming = any(not (w.actor.name or w.overdue) for w in self._workers)
+        while self._backlog and started:
+            worker = min(started, key=lambda worker: len(worker.tasks))
+            if others_coming and len(worker.tasks) >= _TASKS_WHILE_OTHERS_START:
+                return
+            run = self._backlog.popleft()
+            worker.tasks[worker.actor.handle.load.remote(cloudpickle.dumps(run))] = run
+
+    def poll(self, timeout_s: float) -> list[Loaded]:
+        calls = {
+            call: worker
+            for worker in self._workers
+            for call in (worker.preparing, *worker.tasks)
+            if call is not None
+        }
+        if not calls:
+            return []
+        self._check_job()
+        # Asking for all of them starts the transfer of every batch that is finished.
+        done = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
+        if not done and timeout_s:
+            done = ray.wait(list(calls), timeout=min(timeout_s, _LONGEST_WAIT_S))[0]
+        news = []
+        for call in done:
+            if (worker := calls[call]) in self._workers:
+                news += self._receive(worker, call)
+        self._let_go()
+        if self._none_will_start() and (late := [w for w in self._staying() if w.overdue]):
+            self._remove(late[0])
+            self._enlist(Actor(cores=0))
+        self._dispatch()
+        return news
+
+    def _receive(self, worker: _Worker, call: Any) -> list[Loaded]:
+        try:
+            answer = ray.get(call)
+        except ray.exceptions.RayError as error:
+            self._bury(worker, error)
+            return []
+        if call in worker.tasks:
+            return [self._accept(worker, worker.tasks.pop(call), answer)]
+        if worker.actor.name:
+            worker.preparing, worker.untried = None, False
+        else:
+            worker.actor.name = answer
+            self._set_up(worker)
+        return []
+
+    def _accept(self, worker: _Worker, run: Run, answer: Answer) -> Loaded:
+        start = time.perf_counter()
+        reply: Reply = pickle.loads(answer.message)[1]
+        outcomes: list[Any]
+        # Whatever the loop keeps or edits must not lie in the object store.
+        if len(run.numbers) > 1:
+            outcomes = [Deferred(decoded(reply.items, answer.memory, copy=True))] * reply.outcomes
+        elif reply.used_bytes < LARGE_BYTES or not self._arena.may_lease():
+            outcomes = list(decoded(reply.items, answer.memory, copy=True))
+        else:
+            outcomes = self._decode_in_arena(reply, answer)
+        assert reply.cost is not None
+        reply.cost.transfer_s += time.perf_counter() - start
+        self._recovery.note_progress()
+        lag_s = answer.clock_offset_s - clock_offset()
+        span = (reply.span[0] + lag_s, reply.span[1] + lag_s)
+        return Loaded(run.epoch, run.numbers, outcomes, (), worker.number, reply.cost, span)
+
+    def _decode_in_arena(self, reply: Reply, answer: Answer) -> list[Any]:
+        """Its pages are reused, and a GPU can read them where they are."""
+        size, region = reply.used_bytes, self._arena.lend()
+        try:
+            region.segment.grow(size)
+            memory = region.lease(size)[:size]
+            host.prefault(memory)
+            memory[:] = answer.memory[:size]
+            return list(decoded(reply.items, memory, copy=False))
+        finally:
+            self._arena.take_back(region, size)
+            self._arena.dropped.clear()  # No worker has mapped them.
+
+    def _loading(self, worker: _Worker) -> tuple[str, Any]:
+        """What a worker is at, in words and as a place in the run."""
+        if worker.preparing is not None or not worker.tasks:
+            return "", None
+        run = next(iter(worker.tasks.values()))
+        words = name_sample(run.keys[0], -1, self._batched)
+        more = f" and {len(run.numbers) - 1} more batches" if len(run.numbers) > 1 else ""
+        return words + more, (run.epoch, run.positions[0])
+
+    def _bury(self, worker: _Worker, error: Exception) -> None:
+        self._remove(worker)
+        errors = ray.exceptions
+        hopeless = (errors.RayTaskError, errors.RuntimeEnvSetupError)
+        starved = isinstance(error, errors.OutOfMemoryError)
+        if not starved and (isinstance(error, hopeless) or getattr(error, "actor_init_failed", 0)):
+            raise RuntimeError(
+                f"{worker} failed. Does every node have the same Python, torch and Feedline?\n"
+                f"{error}"
+            ) from None
+        if not worker.untried:  # A large node takes many at once, and that is no failure to start.
+            self._recovery.note_progress()
+        self._recovery.judge(Death(str(worker), None, *self._loading(worker), str(error), starved))
+        # One by one, so that a batch which kills its worker can be named.
+        runs = [
+            run.cut(slice(number, number + 1))
+            for run in worker.tasks.values()
+            for number in range(len(run.numbers))
+        ]
+        self._backlog.extendleft(reversed(runs))
+        self.resize(self._count)
+
+    def describe(self) -> str:
+        def doing(worker: _Worker) -> str:
+            if not worker.actor.name:
+                return "waiting for Ray to start it"
+            return f"loading {self._loading(worker)[0] or 'the dataset'}"
+
+        busy = [worker for worker in self._workers if worker.tasks or worker.preparing is not None]
+        return "\n".join(f"{worker} is {doing(worker)}." for worker in busy)
+
+    def dismiss(self) -> None:
+        if ray_actors.current_job() != self._job:
+            return
+        for worker in [worker for worker in self._workers if not worker.tasks]:
+            self._workers.remove(worker)
+            if worker.actor.name:
+                worker.actor.handle.release.remote()
+            ray_actors.put_aside(worker.actor, self._idle)
+
+    def end(self) -> None:
+        last_calls = {list(worker.tasks)[-1]: worker for worker in self._workers if worker.tasks}
+        if last_calls and ray_actors.current_job() == self._job:
+            # Starting another takes longer than most tasks do.
+            calls = list(last_calls)
+            options = {"num_returns": len(calls), "timeout": _WINDING_DOWN_S, "fetch_local": False}
+            for call in ray.wait(calls, **options)[0]:
+                last_calls[call].tasks.clear()
+        self.dismiss()
+        for worker in self._workers[:]:
+            self._remove(worker)
+        self._backlog.clear()
+        self._shipment = None
