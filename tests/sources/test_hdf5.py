@@ -86,6 +86,19 @@ def test_common_storage_needs_no_h5py(tmp_path, monkeypatch, filters, chunks, ve
     assert_source_gives(dataset, list(data))
 
 
+@pytest.mark.parametrize("version", ["earliest", "latest"])
+@pytest.mark.parametrize("chunks", [(4, 3, 2), (12, 2, 4)])
+@pytest.mark.parametrize(
+    "maxshape",
+    [(None, 9, 8), (12, None, 4), (20, None, 8), (12, 6, None), (12, None, None), (20, 9, 8)],
+)
+def test_each_kind_of_chunk_index_gives_the_rows_as_written(tmp_path, version, chunks, maxshape):
+    data = numbers((12, 6, 4), "i4")
+    with h5py.File(tmp_path / "a.h5", "w", libver=version) as file:
+        file.create_dataset("x", data=data, chunks=chunks, maxshape=maxshape, compression="gzip")
+    assert_source_gives(HDF5Dataset(tmp_path / "a.h5", "x"), list(data))
+
+
 def unwritten_chunks(file, root):
     file.create_dataset("x", (20, 3), "f4", chunks=(4, 3), compression="gzip", fillvalue=7)[5] = 1
 

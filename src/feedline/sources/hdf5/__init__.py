@@ -13,7 +13,7 @@ try:
     from feedline.sources.hdf5 import columns, handles
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"HDF5Dataset needs {error.name}: pip install 'feedline[hdf5]'", name=error.name
+        f'HDF5Dataset needs {error.name}: install Feedline with its "hdf5" extra', name=error.name
     ) from error
 
 from feedline.sizes import parse_bytes

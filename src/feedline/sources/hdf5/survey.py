@@ -91,6 +91,10 @@ def _chunk_table(dataset: h5py.Dataset, chunks: Shape, filtered: bool) -> Indice
     grid = tuple(-(-extent // step) for extent, step in zip(dataset.shape, chunks, strict=True))
     if dataset.id.get_num_chunks() != math.prod(grid):
         return None  # h5py knows the fill value of the unwritten ones.
+    if dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None:
+        # The newer file format indexes these chunks with the growing axis first, and
+        # `chunk_iter` does not undo that: it reports them at each other's places.
+        return None
     words: list[int] = []
     table = np.empty((math.prod(grid), 3), np.int64)
 
