@@ -32,6 +32,10 @@ def with_wrong_scan_parameters(data):
     return data[: end - 3] + b"\0\0\0" + data[end:]
 
 
+def ending_in(data, stray):
+    return data[:-2] + stray + data[-2:]
+
+
 UNTIDY = {
     "grey.jpg": lambda: encoded(PHOTO.convert("L")),
     "cmyk.jpg": lambda: encoded(PHOTO.convert("CMYK"), quality=95),
@@ -46,8 +50,16 @@ UNTIDY = {
     "thumbnail.jpg": lambda: encoded(PHOTO, exif=b"Exif\0\0II*\0\x08" + bytes(9) + JPEG[:2000]),
     "two_frames.jpg": lambda: encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO.rotate(9)]),
     "trailer.jpg": lambda: JPEG + b"a motion photo's video",
-    "padded.jpg": lambda: JPEG[:-2] + bytes(500) + JPEG[-2:],
-    "stray_bytes.jpg": lambda: JPEG[:-2] + b"abcdefghijkl" + JPEG[-2:],
+    "padded.jpg": lambda: ending_in(JPEG, bytes(500)),
+    "stray_bytes.jpg": lambda: ending_in(JPEG, b"abcdefghijkl"),
+    "text_at_end.jpg": lambda: ending_in(JPEG, b"a camera's note " * 300),
+    "old_frame_at_end.jpg": lambda: ending_in(JPEG, JPEG[5000:9000]),
+    "progressive_with_noise.jpg": lambda: ending_in(UNTIDY["progressive.jpg"](), bytes(range(200))),
+    "padded_with_second_picture.jpg": lambda: UNTIDY["padded.jpg"]() + JPEG,
+    "jfif_2.jpg": lambda: JPEG.replace(b"JFIF\0\x01", b"JFIF\0\x02", 1),
+    "part_of_profile.jpg": lambda: encoded(PHOTO, icc_profile=bytes(100)).replace(
+        b"ICC_PROFILE\0\x01\x01", b"ICC_PROFILE\0\x01\x03", 1
+    ),
     "gap_in_header.jpg": lambda: JPEG.replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
     "scan_parameters.jpg": lambda: with_wrong_scan_parameters(JPEG),
     "png_inside.jpg": lambda: PNG,
@@ -138,6 +150,13 @@ DAMAGED = {
     "truncated cmyk": lambda: UNTIDY["cmyk.jpg"]()[:-3000] + JPEG[-2:],
     "untidy header, closed": lambda: UNTIDY["gap_in_header.jpg"]()[:-3000] + JPEG[-2:],
     "untidy scan, closed": lambda: UNTIDY["scan_parameters.jpg"]()[:-3000] + JPEG[-2:],
+    "odd version, closed": lambda: UNTIDY["jfif_2.jpg"]()[:-3000] + JPEG[-2:],
+    "odd profile, closed": lambda: UNTIDY["part_of_profile.jpg"]()[:-3000] + JPEG[-2:],
+    "411, closed": lambda: UNTIDY["411.jpg"]()[:-3000] + JPEG[-2:],
+    "zeroed middle, ends early": lambda: overwritten(encoded(PHOTO, quality=100), bytes(4096)),
+    "longer restart interval": lambda: UNTIDY["restarts.jpg"]().replace(
+        b"\xff\xd3", bytes(range(200)) + b"\xff\xd3"
+    ),
     "zeroed end": lambda: JPEG[:-9000] + bytes(9000),
     "zeroed and closed": lambda: JPEG[:-9000] + bytes(90_000) + JPEG[-2:],
     "zeroed middle": lambda: overwritten(JPEG, bytes(4096)),

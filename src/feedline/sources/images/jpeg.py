@@ -27,13 +27,16 @@ _SEQUENTIAL_MARKERS = (b"\xc0", b"\xc1")
 _PROGRESSIVE_MARKER = b"\xc2"
 _SCAN_MARKER = b"\xda"
 _WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
-_FIRST_METADATA_MARKER = b"\xe1"
-_END_MARKER = b"\xff\xd9"
+_JFIF_MARKER = b"\xe0"  # Any later one is metadata.
+_COMMENT_MARKER = 0xFE
 # libjpeg's warnings that image data is missing or does not add up (jerror.h).
 _DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
-_LEFT_OVER = re.compile(r"(\d+) extraneous bytes")
+_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
+# The restarts, and what begins a further scan.
+_MARKERS_WITHIN_IMAGE = frozenset([*range(0xD0, 0xD8), 0xC4, 0xDA])
 # libjpeg's count leaves out what it had read ahead, and encoders pad to a word.
 _PADDING_SLACK_BYTES = 16
+_LOST_STRETCH = bytes(256)  # What a disk or a download leaves in place of data.
 
 
 class _Header:
@@ -48,6 +51,7 @@ class _Header:
 
     def __init__(self, data: bytes) -> None:
         self.data: bytes | bytearray = data
+        self._notes_at: list[int] = []
         at, is_sequential = 2, False
         while segment := _MARKER.search(data, at):
             if segment.start() != at:  # Stray bytes, where only 0xff is allowed.
@@ -60,21 +64,36 @@ class _Header:
                 break
             if marker in _SEQUENTIAL_MARKERS or marker == _PROGRESSIVE_MARKER:
                 self.height_at, is_sequential = segment.end() + 1, marker in _SEQUENTIAL_MARKERS
-            self.has_metadata |= marker >= _FIRST_METADATA_MARKER
+            elif marker >= _JFIF_MARKER:
+                self._notes_at.append(segment.start(1))
+                self.has_metadata |= marker > _JFIF_MARKER
+        self._scan_at = at
 
     def _mend(self, at: int, content: bytes) -> None:
         if not isinstance(self.data, bytearray):
             self.data = bytearray(self.data)
         self.data[at : at + len(content)] = content
 
+    def without_notes(self) -> bytearray:
+        """The file with JFIF's segment and all metadata turned into comments, which nobody checks."""
+        data = bytearray(self.data)
+        for at in self._notes_at:
+            data[at] = _COMMENT_MARKER
+        return data
 
-def _is_damage(warning: str, data: bytes | bytearray) -> bool:
-    """Bytes left over after the image data are damage too, unless they are mere padding."""
-    if left_over := _LEFT_OVER.search(warning):
-        body = data[: data.rfind(_END_MARKER)]
+    def is_damage(self, warning: str) -> bool:
+        """Some cameras leave bytes after the image data, but damage that ends it early does too."""
+        left_over = _LEFT_OVER.search(warning)
+        if left_over is None:
+            return bool(_DAMAGE.search(warning))
+        count, marker = int(left_over[1]), int(left_over[2], 16)
+        if marker in _MARKERS_WITHIN_IMAGE:
+            return count > _PADDING_SLACK_BYTES
+        body = self.data[: self.data.find(bytes([0xFF, marker]), self._scan_at)]
         padding = len(body) - len(body.rstrip(body[-1:]))
-        return abs(int(left_over[1]) - padding) > _PADDING_SLACK_BYTES
-    return bool(_DAMAGE.search(warning))
+        if padding >= count - _PADDING_SLACK_BYTES:
+            return padding > count + _PADDING_SLACK_BYTES  # Some of it was taken for image data.
+        return _LOST_STRETCH in body[body.rfind(b"\xff" + _SCAN_MARKER) : -count]
 
 
 class Jpeg(Picture):
@@ -87,12 +106,11 @@ class Jpeg(Picture):
 
     def __init__(self, path: str, data: bytes) -> None:
         self._path = path
-        header = _Header(data)
+        self._header = header = _Header(data)
         self._data, self._height_at = header.data, header.height_at
-        self._has_metadata = header.has_metadata
         try:
             self.height, self.width, self._colours, _ = simplejpeg.decode_jpeg_header(self._data)
-        except (ValueError, KeyError):  # Such as an unusual subsampling.
+        except (ValueError, KeyError):  # An unusual subsampling, or faulty metadata.
             self.width, self.height = self._in_pillow().size
             self._colours = ""
 
@@ -108,7 +126,7 @@ class Jpeg(Picture):
             self.orientation = int(orientation)
 
     def info(self) -> Info:
-        info = self._in_pillow().info if self._has_metadata else {}
+        info = self._in_pillow().info if self._header.has_metadata else {}
         if self.orientation != 1:  # Or the picture could be turned a second time.
             info = {key: value for key, value in info.items() if key not in ("exif", "xmp")}
         return info
@@ -117,7 +135,11 @@ class Jpeg(Picture):
         reduction = 1
         if self._height_at and min(self.width, self.height) >= _NARROWEST_REDUCED:
             reduction = next((factor for factor, least in _REDUCTIONS if shrink >= least), 1)
-        pixels = self._decode_checked(reduction, bottom) if self._colours else None
+        pixels = None
+        if self._colours:
+            pixels = self._decode_checked(reduction, bottom)
+        else:
+            self._check_without_notes()
         if pixels is None:
             pixels = self._decode_in_pillow(reduction)
         return Raster(pixels, 1 / reduction, 1 / reduction)
@@ -143,8 +165,7 @@ class Jpeg(Picture):
                 strict=data is self._data,
             )
         except ValueError as error:
-            if _is_damage(str(error), self._data):
-                raise unreadable(self._path, f"it is truncated or corrupt ({error})") from None
+            self._refuse_damage(error)
             return None
         if self.on_intact is not None and rows < self.height:
             self.on_intact()
@@ -152,6 +173,18 @@ class Jpeg(Picture):
             inks = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes(), "raw", "CMYK;I")
             return from_pillow(inks)
         return pixels
+
+    def _check_without_notes(self) -> None:
+        """A warning about the metadata hides any about the image data, and Pillow ignores both."""
+        colours = "CMYK" if self._in_pillow().mode == "CMYK" else "GRAY"
+        try:
+            simplejpeg.decode_jpeg(self._header.without_notes(), colours)
+        except ValueError as error:
+            self._refuse_damage(error)
+
+    def _refuse_damage(self, warning: ValueError) -> None:
+        if self._header.is_damage(str(warning)):
+            raise unreadable(self._path, f"it is truncated or corrupt ({warning})") from None
 
     def _decode_in_pillow(self, reduction: int) -> Pixels:
         image = self._in_pillow()
