@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import StackDataset, Subset, default_collate
 from torchvision.transforms import v2
 
 import feedline
@@ -99,6 +99,17 @@ def test_batch_transform_and_an_overridden_getitem_are_honoured(root):
     dataset = WithPaths(root, training(16), batch_transform=lambda batch: batch[2])
     paths = [path for batch in feedline.DataLoader(dataset, 8, num_workers=2) for path in batch]
     assert paths == [path for path, _ in dataset.samples]
+
+
+@pytest.mark.parametrize("kind", ["ImageFolder", "ImageDataset"])
+def test_a_batch_transform_is_never_lost_in_silence(root, kind):
+    dataset = getattr(feedline, kind)(root).with_transform(training(8), batch_transform=type)
+    assert next(iter(feedline.DataLoader(dataset, 4))) in (list, torch.Tensor)
+    assert dataset.with_transform(training(8)).batch_transform is None
+    with pytest.raises(RuntimeError, match=r"use feedline\.DataLoader"):
+        next(iter(torch.utils.data.DataLoader(dataset, 4)))
+    with pytest.raises(RuntimeError, match="the StackDataset around it hides it"):
+        next(iter(feedline.DataLoader(StackDataset(dataset, range(22)), 4)))
 
 
 def test_a_truncated_file_is_named_or_skipped(tmp_path, caplog):

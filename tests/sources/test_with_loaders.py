@@ -141,6 +141,31 @@ def test_a_batch_transform_is_never_lost_in_silence(loader):
         epoch(loader, dataset.with_transform(batch_transform=torch.sum))
 
 
+@pytest.mark.parametrize("options", [{}, {"threads": 2, "seed": 0}, {"on_error": "skip"}])
+def test_a_batch_transform_is_applied_where_samples_are_read_one_by_one(options):
+    class Plain(ArrayDataset):
+        def __getitem__(self, index):
+            return int(super().__getitem__(index))
+
+    loader = feedline.DataLoader(Plain(Y, batch_transform=torch.neg), 50, **options)
+    assert next(iter(loader)).tolist() == (-Y).tolist()
+
+
+@LOADERS
+def test_a_subclass_cannot_lose_a_batch_transform(loader):
+    class Joined(ConcatDataset):
+        pass
+
+    class Batched(ArrayDataset):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    with pytest.raises(RuntimeError, match="the Joined around it hides it"):
+        epoch(loader, Joined([ArrayDataset(Y, batch_transform=torch.neg)]))
+    with pytest.raises(RuntimeError, match="its own __getitems__ hides it"):
+        epoch(loader, Batched(Y, batch_transform=torch.neg))
+
+
 @LOADERS
 def test_a_collate_function_gets_uneven_samples(tmp_path, loader):
     arrays = [numbers(n + 1, seed=n) for n in range(20)]

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from types import FrameType
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
-_TORCH_DATA = "torch.utils.data."
+from feedline.fetch.map_fetcher import MapFetcher
+from feedline.fetch.stream_fetcher import StreamFetcher
+from feedline.fetch.threaded_fetcher import ThreadedFetcher
+from feedline.protocol import BatchSource
+
+# Frames are known by their code, since looking at a frame's variables keeps them alive.
+_FETCHERS_CODE = frozenset(
+    method.__code__
+    for kind in (MapFetcher, StreamFetcher, ThreadedFetcher)
+    for method in vars(kind).values()
+    if isinstance(method, FunctionType)
+)
 
 
-def apply_to_samples(batch_transform: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
+def apply_to_samples(batch_transform: Callable[[Any], Any], lazy: Iterable[Any]) -> list[Any]:
     """Samples that torch's loader collates into the transformed batch of these."""
+    samples = list(lazy)  # Read here, where `refuse_if_lost` sees that they will be transformed.
     return _split(batch_transform(default_collate(samples)), len(samples))
 
 
@@ -35,32 +47,39 @@ def _split(batch: Any, count: int) -> list[Any]:
     )
 
 
-def refuse_if_lost(source: object) -> None:
+def refuse_if_lost(source: BatchSource) -> None:
     """Raise if a loader is reading one sample of `source` and will not transform the batch.
 
     Only the call stack tells that from a user who looks at a sample.
     """
-    wrapper = None
+    remedy = "use feedline.DataLoader"
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module.startswith("feedline.fetch."):
-            if wrapper is None:
-                return
+        code = frame.f_code
+        if code is apply_to_samples.__code__:
+            applied = frame.f_locals["batch_transform"]
             break
-        if module.startswith(_TORCH_DATA) and function == "fetch":
+        if code in _FETCHERS_CODE:
+            applied = frame.f_locals["self"].batch_transform
             break
-        if function in ("__getitem__", "__getitems__", "__iter__"):
+        if code.co_name == "fetch" and _is_in_torchs_loader(frame):
+            applied = None
+            break
+        if code.co_name in ("__getitem__", "__getitems__", "__iter__"):
             caller = frame.f_locals.get("self")
-            if caller is source and function == "__getitems__":
-                return
-            if caller is not source and not module.startswith(_TORCH_DATA):
-                wrapper = type(caller).__name__
+            if caller is source and code.co_name == "__getitems__":
+                remedy = "its own __getitems__ hides it"
+            elif caller is not source and type(caller) not in (Subset, ConcatDataset):
+                remedy = f"the {type(caller).__name__} around it hides it"
         frame = frame.f_back
     else:
         return
-    remedy = f"the {wrapper} around it hides it" if wrapper else "use feedline.DataLoader"
-    raise RuntimeError(
-        f"the loader reads this {type(source).__name__} one sample at a time, and so would skip "
-        f"its batch_transform: {remedy}. Or do that work in a collate_fn."
-    )
+    if applied != source.batch_transform:
+        raise RuntimeError(
+            f"the loader reads this {type(source).__name__} one sample at a time, and so would "
+            f"skip its batch_transform: {remedy}. Or do that work in a collate_fn."
+        )
+
+
+def _is_in_torchs_loader(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.utils.data.")

@@ -15,14 +15,14 @@ from feedline.sources.column import Blocks, Column
 from feedline.sources.layout import Layout, Marker
 
 Transform = Callable[[Any], Any]
-_Self = TypeVar("_Self", bound="Source")
+_Self = TypeVar("_Self", bound="Transformable")
 
 # Samples are read ahead by this much at most, so that they are still in the processor's cache.
 _READ_AHEAD_BYTES = 1 << 20
 
 
-class Source(BatchSource):
-    """Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones."""
+class Transformable(BatchSource):
+    """A source with a `transform` for each sample, and a `batch_transform`."""
 
     def __init__(self, transform: Transform | None, batch_transform: Transform | None) -> None:
         self._set_transforms(transform, batch_transform)
@@ -46,6 +46,10 @@ class Source(BatchSource):
         view = copy.copy(self)
         view._set_transforms(transform, batch_transform)
         return view
+
+
+class Source(Transformable):
+    """Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones."""
 
     def _raw_sample(self, index: Any) -> Any:
         raise NotImplementedError
@@ -78,11 +82,11 @@ class Source(BatchSource):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """For torch's loader."""
         if type(self).__getitem__ is Source.__getitem__:
-            samples = list(self.read_samples(np.fromiter(map(self._checked, indices), np.int64)))
+            samples = self.read_samples(np.fromiter(map(self._checked, indices), np.int64))
         else:
-            samples = [self[index] for index in indices]
+            samples = map(self.__getitem__, indices)
         if self.batch_transform is None:
-            return samples
+            return list(samples)
         return batch_transforms.apply_to_samples(self.batch_transform, samples)
 
 

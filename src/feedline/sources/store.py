@@ -22,10 +22,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.sources.runs import Bytes
 from feedline.system import files, host
 from feedline.system.segment import Address, Segment
-
-Bytes = NDArray[np.uint8]
 
 # The header's words: what tells this store from any other, and the ends of the two logs.
 # The last is the part of the limit that is withheld.

@@ -13,8 +13,9 @@ from feedline.sources import cache_budget
 from feedline.sources.cached import ranks
 from feedline.sources.cached.draw_watch import DrawWatch
 from feedline.sources.cached.encoding import decode
+from feedline.sources.runs import Bytes
 from feedline.sources.source import Source, Transform
-from feedline.sources.store import Bytes, ByteStore
+from feedline.sources.store import ByteStore
 
 __all__ = ["Cached"]
 

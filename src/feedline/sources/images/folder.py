@@ -11,11 +11,13 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader
 
 from feedline.protocol import BatchContext, Indices
+from feedline.sources.batch_transforms import refuse_if_lost
 from feedline.sources.images.decoding import MAX_PIXELS
-from feedline.sources.images.pipeline import Shape, Transform
+from feedline.sources.images.pipeline import Shape
 from feedline.sources.images.samples import Samples
 from feedline.sources.images.source import PictureSource
 from feedline.sources.listing import some_of
+from feedline.sources.source import Transform
 
 
 def _is_litter(folder: str) -> bool:
@@ -27,7 +29,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _files_under(top: str, extensions: str | tuple[str, ...]) -> list[str]:
+def _files_under(top: str, extensions: tuple[str, ...]) -> list[str]:
     """In torchvision's order: by the path of the folder, then by name."""
     folders = []
     for folder, subfolders, names in os.walk(top, onerror=_raise, followlinks=True):
@@ -50,7 +52,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
     Args:
         root, transform, target_transform, is_valid_file, allow_empty: As in torchvision.
         loader: As in torchvision. With one of your own, nothing is fused or checked.
-        batch_transform: Gets each collated `[pictures, targets]`, under Feedline's loader.
+        batch_transform: Gets each collated `[pictures, targets]`. It needs Feedline's loader.
         cache: Keep decoded pictures in shared memory: True for a share of the free memory,
             or a size such as "8GB".
         max_pixels: A larger picture is an error, and is not decoded.
@@ -83,7 +85,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
             self, root, transform, target_transform, loader, is_valid_file, allow_empty
         )
         self.samples = self.imgs = Samples(self.samples)
-        self.batch_transform = batch_transform
+        self._set_transforms(transform, batch_transform)
         self._prepare(Shape(), [False], cache, max_pixels, exif_transpose)
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
@@ -100,15 +102,16 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
     def make_dataset(
         directory: str | os.PathLike[str],
         class_to_idx: dict[str, int],
-        extensions: tuple[str, ...] | None = None,
+        extensions: str | tuple[str, ...] | None = None,
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
     ) -> list[tuple[str, int]]:
+        suffixes = (extensions,) if isinstance(extensions, str) else tuple(extensions or [""])
         samples = []
         empty = []
         for name in sorted(class_to_idx):
             top = os.path.join(os.path.expanduser(directory), name)
-            paths = _files_under(top, tuple(extensions or [""])) if os.path.isdir(top) else []
+            paths = _files_under(top, suffixes) if os.path.isdir(top) else []
             if is_valid_file is not None:
                 paths = list(filter(is_valid_file, paths))
             target = class_to_idx[name]
@@ -116,7 +119,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
             if not paths:
                 empty.append(name)
         if empty and not allow_empty:
-            wanted = f" that ends in {', '.join(extensions)}" if extensions else " that is valid"
+            wanted = f" that ends in {', '.join(suffixes)}" if extensions else " that is valid"
             raise FileNotFoundError(
                 f"the classes {some_of(empty)} in {os.fspath(directory)!r} have no file{wanted}; "
                 "allow_empty=True accepts that"
@@ -127,6 +130,8 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
+        if self.batch_transform is not None:
+            refuse_if_lost(self)
         if self.loader is not default_loader:
             return datasets.ImageFolder.__getitem__(self, index)  # type: ignore[no-any-return]
         path, target = self.samples[index]

@@ -13,10 +13,12 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, Indices
+from feedline.sources.batch_transforms import refuse_if_lost
 from feedline.sources.images.decoding import MAX_PIXELS
-from feedline.sources.images.pipeline import Shape, Transform
+from feedline.sources.images.pipeline import Shape
 from feedline.sources.images.source import PictureSource
 from feedline.sources.listing import list_files, pair_by_name
+from feedline.sources.source import Transform
 
 Folder = str | os.PathLike[str]
 
@@ -79,6 +81,7 @@ class ImageDataset(PictureSource):
         max_pixels: int = MAX_PIXELS,
         exif_transpose: bool = False,
     ) -> None:
+        super().__init__(transform, batch_transform)
         if isinstance(fields, (str, os.PathLike)):
             shape, given = Shape(), [fields]
         elif isinstance(fields, Mapping):
@@ -94,8 +97,6 @@ class ImageDataset(PictureSource):
                 raise FileNotFoundError(f"no file in {folder!r} ends in {', '.join(_SUFFIXES)}")
         paired = pair_by_name(listings)
         self._names = [PackedList(paired[folder]) for folder in self._folders]
-        self.transform = transform
-        self.batch_transform = batch_transform
         self._prepare(shape, self._find_masks(shape, masks), cache, max_pixels, exif_transpose)
 
     def _find_masks(self, shape: Shape, masks: Collection[Any] | None) -> list[bool]:
@@ -121,6 +122,8 @@ class ImageDataset(PictureSource):
         return len(self._names[0])
 
     def __getitem__(self, index: int) -> Any:
+        if self.batch_transform is not None:
+            refuse_if_lost(self)
         return self._reader().sample(self._paths(index))
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:

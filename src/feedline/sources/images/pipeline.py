@@ -7,7 +7,7 @@ edited in place takes effect.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,7 @@ from feedline.sources.images.conversion import (
     rgb_planes,
 )
 from feedline.sources.images.views import MaskView, View
-
-Transform = Callable[[Any], Any]
+from feedline.sources.source import Transform
 
 
 def _flatten(transform: Any) -> list[Any]:

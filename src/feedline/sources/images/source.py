@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from feedline.protocol import BatchContext, BatchSource, Scaled
+from feedline.protocol import BatchContext, Scaled
 from feedline.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.images.cache import PictureCache, sizing_of
 from feedline.sources.images.conversion import Pending
 from feedline.sources.images.decoding import Decoder
-from feedline.sources.images.pipeline import Fields, Pipeline, Shape, Transform
+from feedline.sources.images.pipeline import Fields, Pipeline, Shape
 from feedline.sources.images.views import MaskView, View
+from feedline.sources.source import Transformable
 
-Self = TypeVar("Self", bound="PictureSource")
 Column = NDArray[Any] | Scaled
 
 
-class PictureSource(BatchSource):
-    transform: Transform | None
+class PictureSource(Transformable):
+    # No `__getitems__`: it would bypass wrappers that forward attributes to torchvision's datasets.
 
     def _prepare(
         self,
@@ -51,12 +50,6 @@ class PictureSource(BatchSource):
         """Start with an empty cache. Workers that are already running keep the old one."""
         count = len(self) * len(self._masks)
         self._cache = PictureCache(count, self._cache_limit) if self._cache_limit else None
-
-    def with_transform(self: Self, transform: Transform | None) -> Self:
-        """The same files and the same cache under another transform."""
-        other = copy.copy(self)
-        other.transform = transform
-        return other
 
     def _reader(self) -> Reader:
         pipeline = Pipeline(self.transform, self._shape, any(self._masks))
