@@ -86,7 +86,7 @@ def _members(value: Any) -> Members:
         attributes = object.__getattribute__(value, "__dict__")  # Not through `__getattr__`.
     except AttributeError:
         attributes = {}
-    slots = [(name, getattr(value, name, None)) for name in _slots(kind)]
+    slots = [(name, getattr(value, name, None)) for name in _slots(kind)]  # type: ignore[arg-type]
     return [*attributes.items(), *slots, ("class", kind)]
 
 

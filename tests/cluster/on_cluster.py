@@ -305,13 +305,13 @@ def test_a_stuck_worker_is_named_and_stopped(nodes, tmp_path):
 
 
 def test_closing_or_dropping_the_loaders_frees_the_cluster(nodes):
-    assert flat(remote(range(8), num_workers=1)) == list(range(8))
+    ((pid, _),) = remote(Items(1, whereabouts), None, num_workers=1)
     for loader in _open_loaders[:-1]:
         loader.close()
-    assert ray.available_resources().get("CPU", 0) < 2
+    assert running(pid)
     _open_loaders.clear()
     gc.collect()
-    eventually(lambda: ray.available_resources().get("CPU") == 2)
+    eventually(lambda: not running(pid) and ray.available_resources().get("CPU") == 2)
 
 
 def test_leaving_the_cluster_is_an_error_that_starts_no_other(nodes):

@@ -25,7 +25,7 @@ def test_on_a_cluster_of_two_nodes():
 
 def test_without_ray_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"feedline\[ray\]"):
+    with pytest.raises(ImportError, match='"ray" extra'):
         iter(feedline.DataLoader(range(4), num_workers=1, cluster="ray"))
 
 

@@ -1,7 +1,9 @@
 """Every failure ends, soon, in an error that names its cause."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import os
 import signal
 import threading
@@ -14,7 +16,7 @@ from torch.utils.data import IterableDataset
 
 import feedline
 from feedline.engine import line
-from tests.engine.support import Items, Stream, both_modes, flat, start_methods
+from tests.engine.support import Items, Stream, both_modes, flat, holdings, start_methods
 
 
 def outcomes(loader):
@@ -26,6 +28,18 @@ def outcomes(loader):
             return seen
         except Exception as error:
             seen.append(error)
+
+
+def test_an_error_does_not_keep_the_workers_until_a_collection():
+    loader = feedline.DataLoader(Items(100, lambda index: 1 / index), num_workers=1)
+    before = holdings()["processes"]
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            list(loader)
+        assert holdings()["processes"] <= before
+    finally:
+        gc.enable()
 
 
 @start_methods

@@ -40,6 +40,24 @@ def test_a_dead_worker_is_replaced_and_its_work_redone(tmp_path, method, delay_s
     assert_same(batches, load(None)[0])
 
 
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+def test_redone_work_spares_the_batches_that_the_dead_worker_had_sent(tmp_path):
+    def row(index):
+        if index == 8030 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            time.sleep(0.1)  # The task's earlier batches leave meanwhile.
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.full(64, index)
+
+    loader = feedline.DataLoader(Items(12_000, row), 8, num_workers=2, seed=0, collate_fn=np.stack)
+    firsts = []
+    for number, batch in enumerate(loader):
+        firsts += batch[:, 0].tolist()
+        time.sleep(0.002 * (500 < number < 1010))
+    assert firsts == list(range(12_000))
+    assert loader.stats.worker_deaths == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*being redone", "ignore:DataLoader worker")
 def test_a_sample_that_always_kills_is_named():
     dataset = Items(3000, lambda index: ctypes.string_at(0) if index == 1234 else index)

@@ -211,7 +211,8 @@ def test_in_a_new_process(tmp_path):
         from tests.engine.test_resume import train
 
         loader = feedline.DataLoader(Items(10, all_draws), 3, True)
-        rests = [loader.load_state_dict(state) or train(loader)[0] for state in torch.load("states")]
+        states = torch.load("states")
+        rests = [loader.load_state_dict(state) or train(loader)[0] for state in states]
         torch.save(rests, "rests")
     """
     steps, states = train(feedline.DataLoader(Items(10, all_draws), 3, True, num_workers="auto"))

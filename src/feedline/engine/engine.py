@@ -102,8 +102,8 @@ class Engine:
             sharding := samplers.existing_sharding(torch_private.index_sampler(loader))
         ):
             raise ValueError(
-                f"shard={options.shard!r} would shard twice, since {sharding[0]} already splits the "
-                "data by rank. Drop shard=, or that sampler (in Lightning, pass "
+                f"shard={options.shard!r} would shard twice, since {sharding[0]} already splits "
+                "the data by rank. Drop shard=, or that sampler (in Lightning, pass "
                 "use_distributed_sampler=False)."
             )
         if options.seeded:

@@ -155,7 +155,12 @@ class Failure:
 
     def throw(self) -> NoReturn:
         if self.error is None:
-            torch_private.raise_as_torch_does(self.kind, self.trace, self.where)
+            try:
+                torch_private.raise_as_torch_does(self.kind, self.trace, self.where)
+            except BaseException as error:
+                # torch's frame holds the error, and that cycle would keep the iterator's workers.
+                traceback.clear_frames(error.__traceback__)
+                raise
         assert self.error is not None
         if self.subject and hasattr(self.error, "add_note"):
             self.error.add_note(f"Raised while {self.subject}.")

@@ -275,8 +275,11 @@ class LocalPool:
         for pending in lost:
             task = pending.task
             del self._pending[task.number]
-            rest = task._replace(run=task.run.cut(slice(pending.received, None)))
-            self._send(_Pending(rest, pending.region, split=pending.split))
+            if pending.received:  # Those batches may still lie in the segment, undelivered.
+                self._arena.take_back(pending.region, 0, reusable=False)
+                self.submit(task.run.cut(slice(pending.received, None)))
+            else:
+                self._send(_Pending(task, pending.region, split=pending.split))
 
     def describe(self) -> str:
         board = self._crew.launcher.board

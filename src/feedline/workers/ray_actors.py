@@ -19,7 +19,7 @@ from feedline.workers.ray_worker import FeedlineWorker, Shipment
 try:
     import ray
 except ImportError as error:
-    raise ImportError('cluster="ray" needs Ray: pip install "feedline[ray]"') from error
+    raise ImportError('cluster="ray" needs Ray: install Feedline with its "ray" extra') from error
 
 
 def current_job() -> tuple[int, str, str] | None:

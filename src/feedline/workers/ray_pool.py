@@ -230,7 +230,8 @@ class RayPool:
         errors = ray.exceptions
         hopeless = (errors.RayTaskError, errors.RuntimeEnvSetupError)
         starved = isinstance(error, errors.OutOfMemoryError)
-        if not starved and (isinstance(error, hopeless) or getattr(error, "actor_init_failed", 0)):
+        never_started = getattr(error, "actor_init_failed", False)
+        if not starved and (isinstance(error, hopeless) or never_started):
             raise RuntimeError(
                 f"{worker} failed. Does every node have the same Python, torch and Feedline?\n"
                 f"{error}"
@@ -269,9 +270,13 @@ class RayPool:
         last_calls = {list(worker.tasks)[-1]: worker for worker in self._workers if worker.tasks}
         if last_calls and ray_actors.current_job() == self._job:
             # Starting another takes longer than most tasks do.
-            calls = list(last_calls)
-            options = {"num_returns": len(calls), "timeout": _WINDING_DOWN_S, "fetch_local": False}
-            for call in ray.wait(calls, **options)[0]:
+            finished, _ = ray.wait(
+                [*last_calls],
+                num_returns=len(last_calls),
+                timeout=_WINDING_DOWN_S,
+                fetch_local=False,
+            )
+            for call in finished:
                 last_calls[call].tasks.clear()
         self.dismiss()
         for worker in self._workers[:]:
