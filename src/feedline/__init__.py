@@ -11,7 +11,15 @@ from feedline.protocol import BatchContext, BatchSource
 from feedline.sample_rng import rng
 
 if TYPE_CHECKING:
-    pass
+    from feedline.doctor import diagnose
+    from feedline.integrations.install import install
+    from feedline.sources.arrays import ArrayDataset
+    from feedline.sources.block_shuffle import BlockShuffleSampler
+    from feedline.sources.cached import Cached
+    from feedline.sources.hdf5 import HDF5Dataset
+    from feedline.sources.images import ImageDataset, ImageFolder
+    from feedline.sources.npy import NpyDataset
+    from feedline.sources.windows import Windows
 
 # Imported on first use, because some of these need optional libraries.
 _LAZY = {
@@ -19,19 +27,29 @@ _LAZY = {
     "BlockShuffleSampler": "feedline.sources.block_shuffle",
     "Cached": "feedline.sources.cached",
     "HDF5Dataset": "feedline.sources.hdf5",
-    "diagnose": "feedline.doctor",
-    "install": "feedline.integrations.install",
     "ImageDataset": "feedline.sources.images",
     "ImageFolder": "feedline.sources.images",
     "NpyDataset": "feedline.sources.npy",
     "Windows": "feedline.sources.windows",
+    "diagnose": "feedline.doctor",
+    "install": "feedline.integrations.install",
 }
 
 __all__ = [
+    "ArrayDataset",
     "BatchContext",
     "BatchSource",
+    "BlockShuffleSampler",
+    "Cached",
     "DataLoader",
+    "HDF5Dataset",
+    "ImageDataset",
+    "ImageFolder",
+    "NpyDataset",
     "PackedList",
+    "Windows",
+    "diagnose",
+    "install",
     "rng",
 ]
 
