@@ -23,6 +23,12 @@ def files(*names):
     return dict.fromkeys(names, DOT)
 
 
+def test_make_dataset_takes_one_extension_as_a_string(tmp_path):
+    arguments = write(tmp_path, files("a/1.jpg", "a/2.png")), {"a": 0}, ".jpg"
+    expected = torchvision.datasets.ImageFolder.make_dataset(*arguments)
+    assert feedline.ImageFolder.make_dataset(*arguments) == expected
+
+
 def test_classes_and_order_are_torchvisions(tmp_path):
     names = ["b/10.jpg", "b/2.jpg", "b/Z.JPG", "b/x/1.png", "b/x-1/1.jpg", "b/x/y/0.tiff"]
     write(tmp_path, files(*names, "B/é 猫.JpEg", "a/notes.txt", "a/1.webp", "loose.jpg"))

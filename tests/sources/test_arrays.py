@@ -135,3 +135,8 @@ def test_bad_calls():
         ArrayDataset(np.zeros(3), np.zeros(3))
     with pytest.raises(IndexError, match="index 3 is out of range"):
         ArrayDataset(np.zeros(3))[3]
+
+
+def test_a_list_of_64_bit_hashes_is_not_rounded():
+    hashes = [2**63 + 1, -1]
+    assert [sample["hash"] for sample in ArrayDataset({"hash": hashes})] == hashes

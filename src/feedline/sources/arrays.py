@@ -68,7 +68,8 @@ def _column(name: str, data: Any) -> Column:
         mapping = _mapping_of(data)
         return _ArrayColumn(name, data) if mapping is None else _MappedColumn(name, data, mapping)
     if isinstance(data, (list, range)) and set(map(type, data)) in ({int}, {float}, {bool}):
-        return _ArrayColumn(name, np.array(data))
+        with contextlib.suppress(OverflowError):  # Left to itself, NumPy would round such integers.
+            return _ArrayColumn(name, np.array(data, type(data[0])))
     if isinstance(data, (list, PackedList, np.ndarray)):
         return _ObjectColumn(name, data)
     raise TypeError(

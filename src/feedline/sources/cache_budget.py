@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import weakref
 
+from feedline.plan.ranks import local_ranks
 from feedline.system import host
 
 _SMALLEST_LIMIT_BYTES = 16 << 20
+_USUAL_RANKS_PER_NODE = 8
 _promised: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 def ranks_on_this_node() -> int:
-    """As torchrun or Slurm tell it; else the size of the job, up to a node's usual eight."""
-    for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if os.environ.get(name, "").isdigit():
-            return max(int(os.environ[name]), 1)
-    world_size = os.environ.get("WORLD_SIZE", "")
-    return min(max(int(world_size), 1), 8) if world_size.isdigit() else 1
+    """Datasets are often made before the ranks have met, when only the job's size may be known."""
+    ranks, world_size = local_ranks(), os.environ.get("WORLD_SIZE", "")
+    if ranks > 1 or "LOCAL_WORLD_SIZE" in os.environ or not world_size.isdigit():
+        return ranks
+    return min(max(int(world_size), 1), _USUAL_RANKS_PER_NODE)
 
 
 def default_limit() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +10,7 @@ import simplejpeg
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from feedline.sources.images.jpeg_header import Header
 from feedline.sources.images.picture import Info, Picture, Pixels, Raster, from_pillow, unreadable
 
 # Each reduction, and the shrinking that allows it. The margin leaves the last step to a proper
@@ -21,79 +21,6 @@ _REDUCTIONS = ((8, 16), (4, 6), (2, 3))
 _NARROWEST_REDUCED = 64
 # Chroma is interpolated between rows, so the last decoded rows differ from a whole picture's.
 _SPARE_ROWS = 4
-
-_MARKER = re.compile(rb"\xff([^\x00\xff])(..)", re.DOTALL)  # With its segment's length.
-_SEQUENTIAL_MARKERS = (b"\xc0", b"\xc1")
-_PROGRESSIVE_MARKER = b"\xc2"
-_SCAN_MARKER = b"\xda"
-_WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
-_JFIF_MARKER = b"\xe0"  # Any later one is metadata.
-_COMMENT_MARKER = 0xFE
-# libjpeg's warnings that image data is missing or does not add up (jerror.h).
-_DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
-_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
-# The restarts, and what begins a further scan.
-_MARKERS_WITHIN_IMAGE = frozenset([*range(0xD0, 0xD8), 0xC4, 0xDA])
-# libjpeg's count leaves out what it had read ahead, and encoders pad to a word.
-_PADDING_SLACK_BYTES = 16
-_LOST_STRETCH = bytes(256)  # What a disk or a download leaves in place of data.
-
-
-class _Header:
-    """Walks a file's header, and mends its harmless faults in `data`.
-
-    libjpeg reports only its first warning, so one of those would hide damage further on.
-    """
-
-    #: Where the height stands. None for rare kinds, such as lossless JPEG.
-    height_at: int | None = None
-    has_metadata = False
-
-    def __init__(self, data: bytes) -> None:
-        self.data: bytes | bytearray = data
-        self._notes_at: list[int] = []
-        at, is_sequential = 2, False
-        while segment := _MARKER.search(data, at):
-            if segment.start() != at:  # Stray bytes, where only 0xff is allowed.
-                self._mend(at, b"\xff" * (segment.start() - at))
-            marker = segment[1]
-            at = segment.start(2) + max(int.from_bytes(segment[2], "big"), 2)
-            if marker == _SCAN_MARKER:
-                if is_sequential and data[at - 3 : at] != _WHOLE_SCAN:  # From Samsung's phones.
-                    self._mend(at - 3, _WHOLE_SCAN)
-                break
-            if marker in _SEQUENTIAL_MARKERS or marker == _PROGRESSIVE_MARKER:
-                self.height_at, is_sequential = segment.end() + 1, marker in _SEQUENTIAL_MARKERS
-            elif marker >= _JFIF_MARKER:
-                self._notes_at.append(segment.start(1))
-                self.has_metadata |= marker > _JFIF_MARKER
-        self._scan_at = at
-
-    def _mend(self, at: int, content: bytes) -> None:
-        if not isinstance(self.data, bytearray):
-            self.data = bytearray(self.data)
-        self.data[at : at + len(content)] = content
-
-    def without_notes(self) -> bytearray:
-        """The file with JFIF's segment and all metadata turned into comments, which nobody checks."""
-        data = bytearray(self.data)
-        for at in self._notes_at:
-            data[at] = _COMMENT_MARKER
-        return data
-
-    def is_damage(self, warning: str) -> bool:
-        """Some cameras leave bytes after the image data, but damage that ends it early does too."""
-        left_over = _LEFT_OVER.search(warning)
-        if left_over is None:
-            return bool(_DAMAGE.search(warning))
-        count, marker = int(left_over[1]), int(left_over[2], 16)
-        if marker in _MARKERS_WITHIN_IMAGE:
-            return count > _PADDING_SLACK_BYTES
-        body = self.data[: self.data.find(bytes([0xFF, marker]), self._scan_at)]
-        padding = len(body) - len(body.rstrip(body[-1:]))
-        if padding >= count - _PADDING_SLACK_BYTES:
-            return padding > count + _PADDING_SLACK_BYTES  # Some of it was taken for image data.
-        return _LOST_STRETCH in body[body.rfind(b"\xff" + _SCAN_MARKER) : -count]
 
 
 class Jpeg(Picture):
@@ -106,7 +33,7 @@ class Jpeg(Picture):
 
     def __init__(self, path: str, data: bytes) -> None:
         self._path = path
-        self._header = header = _Header(data)
+        self._header = header = Header(data)
         self._data, self._height_at = header.data, header.height_at
         try:
             self.height, self.width, self._colours, _ = simplejpeg.decode_jpeg_header(self._data)

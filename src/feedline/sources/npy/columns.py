@@ -24,10 +24,10 @@ _OPEN_COST_IN_READS = 2
 _MOST_KNOWN_HEADERS = 2048
 
 
-def _header_of(path: str) -> Header:
+def _header_of(path: str, read: Callable[[int, int, str], Header] = read_header) -> Header:
     fd = os.open(path, READ_ONLY)
     try:
-        return read_header(fd, os.lseek(fd, 0, os.SEEK_END), path)
+        return read(fd, os.lseek(fd, 0, os.SEEK_END), path)
     finally:
         os.close(fd)
 
@@ -80,7 +80,7 @@ class FolderColumn(Column):
 
     def batch(self, indices: Indices, context: BatchContext) -> Any:
         with self._reading(indices) as (names, open_file):
-            first = self._checked_header(self._prefix + names[0])
+            first = _header_of(self._prefix + names[0], self._header)
             out = context.empty((len(names), *first.shape), self.dtype)
             # A file whose header has the same bytes needs no parsing, and one call reads it all.
             direct = first.dtype == self.dtype and not first.fortran_order and first.data_bytes
@@ -141,17 +141,10 @@ class FolderColumn(Column):
                 )
         return header
 
-    def _checked_header(self, path: str) -> Header:
-        fd = os.open(path, READ_ONLY)
-        try:
-            return self._header(fd, os.lseek(fd, 0, os.SEEK_END), path)
-        finally:
-            os.close(fd)
-
     def row_shapes(self) -> Indices:
         if self.dtype.kind in "SU":
             raise TypeError(f"Windows cannot cut {self.name}, which holds strings")
-        shapes = [self._checked_header(self._prefix + file).shape for file in self._files]
+        shapes = [_header_of(self._prefix + file, self._header).shape for file in self._files]
         return stack_shapes(shapes, self.name, lambda row: repr(self._path(row)))
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
