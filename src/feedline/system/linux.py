@@ -18,6 +18,7 @@ from feedline.system import portable
 
 CAN_PRIVATISE = True
 
+_MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_READ = 22
@@ -36,14 +37,23 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 def usable() -> bool:
     """Whether other processes can open our descriptors in /proc; not after a `setuid`."""
     return (
-        hasattr(os, "memfd_create")
+        hasattr(_libc, "memfd_create")
         and os.path.isdir("/proc/self/fd")
         and _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
     )
 
 
+def memfd(name: str) -> int:
+    # The Pythons of conda and uv are built for an old glibc, and lack `os.memfd_create`.
+    fd: int = _libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC)
+    if fd == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot create shared memory: {os.strerror(code)}")
+    return fd
+
+
 def create_memory_file() -> tuple[int, str]:
-    fd = os.memfd_create("feedline")
+    fd = memfd("feedline")
     # /proc may belong to another pid namespace than `os.getpid()` does.
     return fd, f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
 
@@ -126,8 +136,10 @@ def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 relative = Path(group.lstrip("/"))
-                for level in (relative, *relative.parents):
-                    yield root / controllers / level
+                # Some kernels list "cpuacct,cpu" for the folder "cpu,cpuacct". "cpu" links to it.
+                for mount in {controllers, controllers and controller}:
+                    for level in (relative, *relative.parents):
+                        yield root / mount / level
 
 
 def _numbers(file: Path) -> list[int]:

@@ -25,9 +25,11 @@ def post_once(name: str, notice: bytes, owner: object) -> bytes | None:
     """The notice posted under this name; or None, and ours stays posted while `owner` lives."""
     if not ON_LINUX:
         return None
+    from feedline.system.linux import memfd
+
     name = f"feedline-{os.getuid()}-{name}"
     with contextlib.ExitStack() as stack:
-        fd = os.memfd_create(name)
+        fd = memfd(name)
         stack.callback(os.close, fd)
         write_all(fd, memoryview(notice), 0)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
