@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,6 +34,7 @@ from benchmarks.workloads.images import MEAN, RECIPES, STD, averages, pillow_tra
 _FILES = 2048
 _REPEATS = 500  # So that no epoch ends while it is being timed.
 _MOST_WORKERS = 16
+_PICTURE_BYTES = 3 * 224 * 224 * 4
 
 
 def small_model():
@@ -89,6 +91,14 @@ class Bench:
 
         return Epochs(epoch)
 
+    def torch_has_room(self):
+        """Containers have 64 MB of /dev/shm by default, in which torch's workers would fail."""
+        needed = (2 * CORES + 2) * self.batch_size * _PICTURE_BYTES
+        if sys.platform == "linux" and shutil.disk_usage("/dev/shm").free < needed:
+            print(f"\ntorch's loader is left out: it needs {needed / 1e9:.1f} GB in /dev/shm.")
+            return False
+        return True
+
     def preloaded(self):
         with self.ours(CORES) as loader:
             batches = list(itertools.islice(loader, 8))
@@ -126,11 +136,14 @@ class Bench:
             "torch, v2 as bytes": functools.partial(self.torchs, as_bytes=True),
             "feedline": functools.partial(self.ours, "auto"),
         }
+        if not self.torch_has_room():
+            contenders = {n: make for n, make in contenders.items() if not n.startswith("torch")}
         race = self.race(contenders, [], training_step(model, self.device))
         medians = harness.run(race, rounds)
         # Each target applies where it can be met: the first is the limit of the second.
         race.targets = [Target("feedline", 0.97, ("preloaded",))]
-        if medians["preloaded"] >= 2 * max(medians[n] for n in medians if n.startswith("torch")):
+        torchs = [median for n, median in medians.items() if n.startswith("torch")]
+        if torchs and medians["preloaded"] >= 2 * max(torchs):
             race.targets.append(Target("feedline", 2, ("torch",)))
         report(f"gpu.{name}", race, medians)
         return medians["preloaded"]

@@ -28,6 +28,11 @@ def device_in_use() -> int | None:
     return next((device for device in devices if torch.cuda.memory_reserved(device)), None)
 
 
+def _events_allowed() -> bool:
+    """Not in a forked child, nor while a graph is captured, which a query would break."""
+    return torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+
+
 class GpuIdle:
     def __init__(self, device: int) -> None:
         self._device = device
@@ -49,11 +54,7 @@ class GpuIdle:
         if now - self._period_began > _PERIOD_S:
             self._period_began, self._burst_left = now, _BURST
             self._collect()
-        if (
-            self._burst_left
-            and len(self._pending) < _MOST_PENDING
-            and not torch.cuda.is_current_stream_capturing()
-        ):
+        if self._burst_left and len(self._pending) < _MOST_PENDING and _events_allowed():
             self._burst_left -= 1
             self._first = self._stamp()
 
@@ -66,7 +67,7 @@ class GpuIdle:
             self._first = None
 
     def _collect(self) -> None:
-        if torch.cuda.is_current_stream_capturing():  # A query would break the capture.
+        if not _events_allowed():
             return
         pending = self._pending
         while pending and pending[0][0].query() and pending[0][1].query():

@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,14 @@ def checksum(batch):
 
 def noise_loader(**options):
     return feedline.DataLoader(Items(8 * BATCHES, noise), 8, **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def leave_the_devices_empty():
+    """While a device holds memory, every loader's stats watch it, which later tests would see."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="module")

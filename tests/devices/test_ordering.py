@@ -1,5 +1,6 @@
 """The order of copies, kernels and the reuse of memory, on a simulated GPU."""
 
+import collections
 import gc
 import os
 import random
@@ -93,6 +94,21 @@ def test_a_memory_format_and_a_dtype_survive(gpu):
     assert_same(seen, list(map(list, loader_of(6, collate_fn=channels_last, device=None))))
     assert seen[0][0].is_contiguous(memory_format=torch.channels_last)
     assert gpu.staged_bytes < BATCH_BYTES // 4
+
+
+class MadeOnAccess(collections.UserDict):
+    def __getitem__(self, name):
+        return torch.as_tensor(self.data[name])
+
+
+def made_on_access(samples):
+    return MadeOnAccess({name: np.full(4, name) for name in range(50)})
+
+
+def test_tensors_that_are_made_on_access_are_not_mistaken_for_each_other(gpu):
+    gpu.prompt = True
+    for batch in loader_of(3, num_workers=0, collate_fn=made_on_access):
+        assert [tensor[0].item() for tensor in batch.values()] == list(range(50))
 
 
 def growing(index):

@@ -78,6 +78,26 @@ def test_positions_count_in_the_outermost_sequence_alone(kind, position):
     assert batch[1]["deep"][0].is_cpu
 
 
+class AttrDict(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+class Sequences(list):
+    pass
+
+
+def test_a_containers_attributes_move_with_its_items():
+    sequences = Sequences([torch.ones(2)])
+    sequences.mask, sequences.lengths = torch.ones(2), torch.ones(1)
+    original = AttrDict(tokens=torch.ones(2), sequences=sequences)
+    batch = deliver(original, keep_on_cpu=["lengths"])
+    moved = [batch.tokens, batch["tokens"], batch.sequences[0], batch["sequences"].mask]
+    assert all(tensor.is_meta for tensor in moved)
+    assert all(t.is_cpu for t in (batch.sequences.lengths, original.tokens, sequences.mask))
+
+
 def test_all_else_passes_through():
     others = ["text", b"bytes", None, 1.5, np.ones(2), range(3), torch.Size([2]), len, int, {1}]
     tensor, *rest = deliver([torch.ones(1), *others])

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,14 @@ def _side_stream(index: int) -> torch.cuda.Stream:
 
 
 def _register(index: int, address: int, size: int) -> int:
-    torch.cuda.set_device(index)
-    return int(torch.cuda.cudart().cudaHostRegister(address, size, _REGISTER_PORTABLE))
+    with torch.cuda.device(index):
+        code = int(torch.cuda.cudart().cudaHostRegister(address, size, _REGISTER_PORTABLE))
+    if code:
+        # A refusal stays behind as the thread's last error. torch reads and clears that only
+        # after it launches a kernel, which must not be one of the user's.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=torch.device("cuda", index))
+    return code
 
 
 def _unregister(index: int, address: int) -> None:
@@ -70,10 +75,8 @@ class Cuda:
         if Cuda._refused:
             return None
         address = memory.ctypes.data
-        # A refusal stays behind as its thread's last error, which torch would raise at the next
-        # kernel launch on that thread.
-        with ThreadPoolExecutor(1, "feedline-register") as thread:
-            code = thread.submit(_register, self._index, address, memory.size).result()
+        # On this thread: the caller holds the arena's lock, which a collection may need too.
+        code = _register(self._index, address, memory.size)
         if not code:
             return functools.partial(_unregister, self._index, address)
         Cuda._refused = True

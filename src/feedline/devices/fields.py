@@ -21,7 +21,7 @@ _NOT_DATA = (type, ModuleType, FunctionType, Enum)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", ()))
+    found = {n: item for n, item in getattr(value, "__dict__", {}).items() if type(n) is str}
     for base in type(value).__mro__:
         if "__slots__" in vars(base):
             slots = [n for n, member in vars(base).items() if type(member) is MemberDescriptorType]
@@ -55,22 +55,27 @@ class _Walk:
         # Tokenizers' batches have `to`, but their tensors can be copied ahead like any dict's.
         if callable(getattr(type(value), "to", None)) and not isinstance(value, UserDict):
             return value if stays else self._by_own_method(value)
+        result = value
         if isinstance(value, (dict, UserDict, MappingProxyType)):
-            if not (changes := self._changes(value, stays)):
-                return value
-            if isinstance(value, MappingProxyType):
-                return MappingProxyType({**value, **changes})
-            clone = copy.copy(value)
-            for name, item in changes.items():
-                clone[name] = item
-            return clone
-        if isinstance(value, (list, tuple, deque)):
-            return self._visit_sequence(value, stays)
-        if not (changes := self._changes(_attributes(value), stays)):
+            result = self._visit_mapping(value, stays)
+        elif isinstance(value, (list, tuple, deque)):
+            result = self._visit_sequence(value, stays)
+        if type(value) in (dict, list, tuple) or isinstance(value, UserDict):
+            return result
+        # A container's subclass may have attributes too, or mirror its items in them.
+        for name, item in self._changes(_attributes(value), stays).items():
+            result = copy.copy(value) if result is value else result
+            object.__setattr__(result, name, item)  # Frozen dataclasses refuse `setattr`.
+        return result
+
+    def _visit_mapping(self, value: Any, stays: bool) -> Any:
+        if not (changes := self._changes(value, stays)):
             return value
+        if isinstance(value, MappingProxyType):
+            return MappingProxyType({**value, **changes})
         clone = copy.copy(value)
         for name, item in changes.items():
-            object.__setattr__(clone, name, item)  # Frozen dataclasses refuse `setattr`.
+            clone[name] = item
         return clone
 
     def _is_kept(self, *names: Any) -> bool:

@@ -35,6 +35,8 @@ class _Ticket:
         self.batch = batch
         #: By the `id` of the tensor in `batch`.
         self.copies: dict[int, torch.Tensor] = {}
+        #: Keeps those ids their own, for a batch that makes its tensors as they are asked for.
+        self.originals: list[torch.Tensor] = []
         #: The event that follows the copies, once all have been queued.
         self.copied: Any = None
 
@@ -97,7 +99,8 @@ class Prefetch(Move):
         finally:  # If memory ran out, the first copies are still under way.
             event = cuda.record(cuda.side_stream)
             self._reading.append((event, tensors + sources))
-        ticket.copies, ticket.copied = dict(zip(map(id, tensors), copies, strict=True)), event
+        ticket.copies = dict(zip(map(id, tensors), copies, strict=True))
+        ticket.originals, ticket.copied = tensors, event
 
     def _pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same values in pinned memory: where they are, if a worker wrote them."""
