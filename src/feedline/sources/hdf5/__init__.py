@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-try:
+from feedline.sources.extras import importing_extra
+
+with importing_extra("hdf5"):
     from feedline.sources.hdf5 import columns, handles
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f'HDF5Dataset needs {error.name}: install Feedline with its "hdf5" extra', name=error.name
-    ) from error
 
 from feedline.sizes import parse_bytes
 from feedline.sources import cache_budget

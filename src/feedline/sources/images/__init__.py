@@ -6,7 +6,10 @@
 `pipeline` turns a transform into those steps, and `source` runs them for both datasets.
 """
 
-from feedline.sources.images.folder import ImageFolder
-from feedline.sources.images.paired import ImageDataset
+from feedline.sources.extras import importing_extra
+
+with importing_extra("images"):
+    from feedline.sources.images.folder import ImageFolder
+    from feedline.sources.images.paired import ImageDataset
 
 __all__ = ["ImageDataset", "ImageFolder"]
