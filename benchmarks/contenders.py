@@ -1,14 +1,15 @@
 """The loaders that workloads race, each shuffled and at its best settings."""
 
 import functools
-import os
+import math
 
 import torch
 from torch.utils.data import default_collate
 
 import feedline
+from feedline.system import host
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = math.ceil(host.usable_cores())
 
 
 def torch_loaders(dataset, batch_size, workers=(0, CORES), **options):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import ctypes
 import functools
 import itertools
+import json
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from feedline.generator_search import locate_generators
+from feedline.object_search import locate_generators
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -109,6 +111,28 @@ def _stream_of(value: object) -> Stream | None:
     return None
 
 
+def _encode_array(array: Any) -> Any:
+    return {"dtype": array.dtype.str, "bytes": base64.b64encode(array.tobytes()).decode()}
+
+
+def _decode_array(fields: dict[str, Any]) -> Any:
+    if fields.keys() != {"dtype", "bytes"}:
+        return fields
+    return np.frombuffer(bytearray(base64.b64decode(fields["bytes"])), fields["dtype"])
+
+
+def states_to_text(states: Any) -> str:
+    """Generators' states, as a value that any checkpoint can hold."""
+    return json.dumps(states, default=_encode_array)
+
+
+def states_from_text(text: str) -> Any:
+    def tuples(value: Any) -> Any:  # `random.setstate` insists on them.
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
+
+    return tuples(json.loads(text, object_hook=_decode_array))
+
+
 class Generators:
     """Several generators, seeded, saved and restored together."""
 
@@ -124,7 +148,7 @@ class Generators:
     def save(self) -> list[Any]:
         return [stream.get() for stream in self.streams]
 
-    def restore(self, states: list[Any]) -> None:
+    def restore(self, states: Sequence[Any]) -> None:
         for stream, state in zip(self.streams, states, strict=True):
             stream.set(state)
 
@@ -152,6 +176,18 @@ def global_streams() -> list[Stream]:
 
 def find_generators(*roots: object) -> list[Any]:
     return list(locate_generators(*roots).values())
+
+
+def twin_salts(*roots: object) -> dict[int, int]:
+    """For each generator that has the state of an earlier one, that one's way.
+
+    Users seed two generators alike to crop a picture and its mask alike.
+    """
+    owned = locate_generators(*roots)
+    first: dict[str, int] = {}
+    streams = streams_of(owned.values(), owned) if len(owned) > 1 else []
+    ways = {s.salt: first.setdefault(states_to_text(s.get()), s.salt) for s in streams}
+    return {way: twin for way, twin in ways.items() if twin != way}
 
 
 def streams_of(generators: Iterable[object], salts: Iterable[int] = ()) -> list[Stream]:

@@ -1,6 +1,7 @@
 """Libraries that build torch's loaders themselves give the same batches under `install()`."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -109,6 +110,19 @@ def test_a_datasets_stream_follows_set_epoch(options):
 
     _, (first, other, again) = assert_unchanged(run, batches=18)
     assert first == again != other
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_resumed_datasets_stream_is_whole_again_in_the_next_epoch(options):
+    def make():
+        stream = library("datasets").Dataset.from_dict({"i": range(40)}).to_iterable_dataset()
+        return feedline.DataLoader(stream, 4, **options)
+
+    with make() as loader, make() as resumed:
+        list(itertools.islice(loader, 6))
+        resumed.load_state_dict(loader.state_dict())
+        epochs = [torch.cat([batch["i"] for batch in resumed]).tolist() for _ in range(2)]
+    assert epochs == [list(range(24, 40)), list(range(40))]
 
 
 def graph(nodes):

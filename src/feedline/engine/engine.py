@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import multiprocessing.context
 import operator
 import os
@@ -120,6 +121,8 @@ class Engine:
         if schedule.seed is not None and schedule.seed != self._agreed_seed:
             explicit = options.seed is not None
             self._agreed_seed = schedule.seed = ranks.agree_on_seed(schedule.seed, explicit, share)
+        if options.seeded and schedule.seed_is_common:
+            options = dataclasses.replace(options, seed=schedule.seed)
         return Session(loader, options, self.resources, schedule, share, schedule.seed, epochs)
 
     def iterate(self, loader: DataLoader[Any], options: Options) -> torch_private.BaseIterator:

@@ -16,7 +16,7 @@ import torch
 from feedline import thread_pools, torch_private
 from feedline.engine.feed import Feed
 from feedline.engine.tally import Tally
-from feedline.fetch.fetcher import Fetcher, Sink
+from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.stream_fetcher import End, Start, StreamFetcher
 from feedline.fetch.work import Cost, Deferred, Run
@@ -35,12 +35,11 @@ _IMMUTABLE = (str, bytes, int, float, type(None))
 
 
 @contextlib.contextmanager
-def _as_a_worker(fetcher: Fetcher) -> Iterator[None]:
+def _as_a_worker(own_generators: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     """Seeded loading, which must leave the trainer's generators and threads as they were."""
-    assert fetcher.seeder is not None
     sample = current.key, current.generator  # An outer loader's, if this one runs inside it.
     try:
-        with fetcher.seeder.generators.preserved(), thread_pools.as_in_seeded_worker():
+        with own_generators, thread_pools.as_in_seeded_worker():
             yield
     finally:
         current.key, current.generator = sample
@@ -176,33 +175,36 @@ class SeededLocalFeed(Feed):
         fetcher, sink = self._fetcher, _TimedSink()
         fetcher.cost = Cost()
         fetcher.enter(run)
-        with _as_a_worker(fetcher) if fetcher.recipe.seeded else contextlib.nullcontext():
+        assert fetcher.seeder is not None
+        guard = _as_a_worker(fetcher.seeder.generators.preserved())
+        with guard if fetcher.recipe.seeded else contextlib.nullcontext():
             fetcher.load_run(run, sink)
         return sink.outcomes
 
 
 class LocalStreamFeed(Feed):
-    def __init__(
-        self, fetcher: StreamFetcher, cursor: Cursor, draws: Draws | None, tally: Tally
-    ) -> None:
+    def __init__(self, fetcher: StreamFetcher, cursor: Cursor, draws: Draws, tally: Tally) -> None:
         self._fetcher, self._cursor, self._draws = fetcher, cursor, draws
         fetcher.cost = tally.stats.cost
         cursor.replicas = cursor.replicas or [(0, None)]
         self._first = True
         fetcher.enter(Run(cursor.epoch, range(0), (), ()))
 
+    def _under(self, draws: Any) -> Any:
+        return _as_a_worker(draws) if self._fetcher.recipe.seeded else draws
+
     def open(self) -> None:
-        with self._draws.starting() if self._draws else _as_a_worker(self._fetcher):
+        with self._under(self._draws.starting()):
             self._fetcher.open(Start(*self._cursor.replicas[0]))
 
     def fill(self, ready: deque[Any]) -> None:
-        fetcher, cursor, draws = self._fetcher, self._cursor, self._draws
-        if draws is not None and not (self._first or draws.private):
-            outcome = fetcher.load()
-        else:
+        fetcher, cursor = self._fetcher, self._cursor
+        if self._first or self._draws.private:
             self._first = False
-            with draws.pulling() if draws else _as_a_worker(fetcher):
+            with self._under(self._draws.pulling()):
                 outcome = fetcher.load()
+        else:
+            outcome = fetcher.load()
         state = fetcher.notes.pop().state
         if outcome is End:
             cursor.total = cursor.delivered

@@ -58,7 +58,7 @@ class EpochIterator(torch_private.BaseIterator):
 
     def end_session_with_epoch(self) -> None:
         self._ends_session = True
-        self._feed.when_loaded(self._session.dismiss)
+        self._feed.when_loaded(self._session.staff.dismiss)
 
     def __next__(self) -> Any:
         ready = self._ready
@@ -94,7 +94,7 @@ class EpochIterator(torch_private.BaseIterator):
         if self._ended or self._ready:
             return bool(self._ready)
         session, stats = self._session, self._stats
-        if session.has_workers:
+        if session.staff.line is not None:
             self._check_workers()
         if stats.observer is not None:
             stats.observer.asked()
@@ -104,7 +104,7 @@ class EpochIterator(torch_private.BaseIterator):
         except LoaderTimeout:
             raise
         except BaseException:
-            if session.has_workers:  # An interruption may have come in mid-step.
+            if session.staff.line is not None:  # An interruption may have come in mid-step.
                 session.close()
             raise
         end = perf_counter()

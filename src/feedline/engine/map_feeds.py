@@ -169,6 +169,9 @@ class SeededFeed(_MapFeed):
         super().__init__(line, order, threads)
         self._prefetch, self._divisible = prefetch, divisible
 
+    def _hand_over(self, ready: deque[Any], most: int | None = None) -> None:
+        super()._hand_over(ready, 1 if self._prefetch else None)
+
     def take_no_more(self) -> None:
         """Leave the rest of the epoch to another feed."""
         if not self._exhausted:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.engine.feed import Feed
 from feedline.engine.in_process import LazyFeed, LocalStreamFeed, SeededLocalFeed
-from feedline.engine.line import Line
 from feedline.engine.map_feeds import MatchingFeed, SeededFeed
 from feedline.engine.resources import Resources
+from feedline.engine.staff import Staff
 from feedline.engine.stages import stage_for
 from feedline.engine.stream_feed import StreamFeed
 from feedline.engine.tally import Tally
@@ -25,19 +24,16 @@ from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.stock_datasets import epoch_listeners
 from feedline.fetch.stream_fetcher import StreamFetcher
 from feedline.fetch.work import Recipe
+from feedline.object_search import shares_state
 from feedline.options import Options
 from feedline.plan import epoch_calls, samplers
 from feedline.plan.orders import Order
 from feedline.plan.planner import batching, matching_draws, plan_epoch
-from feedline.plan.ranks import Share
+from feedline.plan.ranks import Share, own_rank, world_size
+from feedline.plan.sampler_draws import SeededDraws
 from feedline.plan.schedule import Cursor, Schedule
-from feedline.random_state import draw_seed, global_streams
-from feedline.sizes import parse_bytes
+from feedline.random_state import draw_seed, global_streams, mix, twin_salts
 from feedline.stateful import is_stateful
-from feedline.tuning.monitor import default_memory_limit
-from feedline.workers.crew import Crew
-from feedline.workers.interface import Pool
-from feedline.workers.pool import LocalPool
 
 
 def sampler_listeners(loader: DataLoader[Any]) -> list[Any]:
@@ -67,7 +63,6 @@ class Session:
         self._workers = int(loader.num_workers)
         self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
         self._timeout_s, self._persistent = loader.timeout, loader.persistent_workers
-        self._context = loader.multiprocessing_context or multiprocessing.get_context()
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         if not self._workers and self._timeout_s:
             raise AssertionError("timeout needs num_workers > 0")
@@ -75,47 +70,56 @@ class Session:
             raise AssertionError("prefetch_factor must be above 0")
         self._pid = os.getpid()
         self._recipe: Recipe | None = None
-        self._crew: Crew | None = None
-        self._line: Line | None = None
         self._fetcher: Any = None
         self._tally = Tally(resources.stats)
         self.stage = stage_for(loader, options, resources.arena)
-        self.closed = self.has_workers = False
+        self.staff = Staff(loader, options, resources, self._tally, self.stage)
+        self.closed = False
         resources.stats.mode = "matching" if seed is None else "seeded"
         resources.stats.workers, resources.stats.auto = 0, options.auto
         resources.sessions.add(self)
 
-    def _announce(self, loader: DataLoader[Any], cursor: Cursor) -> int | None:
-        """Returns what the dataset's `set_epoch` was given, where we see to that call."""
+    def _announce(self, loader: DataLoader[Any], cursor: Cursor) -> bool:
+        """Call `set_epoch` where we see to that. Returns whether workers cannot do the same."""
         datasets = epoch_listeners(loader.dataset)
         listeners = [*sampler_listeners(loader), *datasets]
         self._schedule.sampler_epoch = cursor.epoch
         if not self._announces:
             cursor.told = list(map(epoch_calls.epoch_attribute, listeners))
-            return None
+            return False
         epoch_calls.watch(listeners, self._schedule)
-        told = [epoch_calls.tell(listener, cursor.epoch) for listener in listeners]
-        return told[-1] if datasets else None
+        # Ranks may have drawn different seeds, and may need their datasets to agree.
+        common = world_size() == 1 or self._options.shard or self._options.seed is not None
+        seed = self._seed if common else None
+        told = [epoch_calls.tell(listener, cursor.epoch, seed) for listener in listeners]
+        if datasets and self.staff.line is not None:
+            self.staff.told += (told[-1],)
+        return sum(map(epoch_calls.drew, datasets)) > 0
 
     def open(self, loader: DataLoader[Any], cursor: Cursor) -> Feed:
         """Begin an epoch, with the calls to the sampler and the draws in torch's order."""
-        told = self._announce(loader, cursor)
+        copies_are_stale = self._announce(loader, cursor)
         order = None
         if not self._is_stream:
             order = plan_epoch(loader, self._options, cursor, self._share, self._seed)
-            order.told = told
             order.restart()
             if cursor.total is not None:
                 self._tally.epoch_samples = cursor.total * cursor.step // self._share.ranks
         if self._recipe is None:
-            self._recipe = self._make_recipe(loader, cursor, told)
+            self._recipe = self._make_recipe(loader, cursor)
             if order is not None and self._workers and self._seed is None:
                 order.restart()  # torch asks twice, and an eager sampler draws twice.
         if self._is_stream and self._seed is None:
             cursor.base_seed = self._recipe.seed
-        if self._line is None:
-            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch, told=told)
-        feed = self._stream_feed(cursor, told) if order is None else self._map_feed(order)
+        if self.staff.line is None:
+            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch)
+        elif copies_are_stale:
+            # In matching mode, new workers with the old seed would repeat the old ones' draws.
+            seed = self._recipe.seed
+            seed = seed if self._recipe.seeded else mix(seed, cursor.epoch) >> 2
+            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch, seed=seed)
+            self.staff.replace(self._recipe)
+        feed = self._stream_feed(cursor) if order is None else self._map_feed(order)
         feed.start()
         return feed
 
@@ -136,11 +140,14 @@ class Session:
         run = order.take(len(cursor.ahead) + 1)
         return run is not None and len(run.numbers) > len(cursor.ahead)
 
-    def _make_recipe(self, loader: DataLoader[Any], cursor: Cursor, told: int | None) -> Recipe:
+    def _make_recipe(self, loader: DataLoader[Any], cursor: Cursor) -> Recipe:
         seed = self._seed
         if seed is None:
             drawn = draw_seed(loader.generator)
             seed = cursor.base_seed or drawn  # A stream must be replayed as it first ran.
+        elif loader.worker_init_fn and not self._splits_by_rank(loader):
+            # Lightning's and transformers' set ranks apart there, and our seeding overrides it.
+            seed = mix(seed, own_rank()) if own_rank() else seed
         recipe = Recipe(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
@@ -153,24 +160,30 @@ class Session:
             epoch=cursor.epoch,
             threads=self._options.threads,
             skip_errors=self._options.on_error == "skip",
-            told=told,
+            twins={} if self._seed is None else twin_salts(loader.dataset, loader.collate_fn),
         )
         return recipe if self.stage is None else self.stage.prepare(recipe)
 
-    def _stream_feed(self, cursor: Cursor, told: int | None) -> Feed:
+    def _splits_by_rank(self, loader: DataLoader[Any]) -> bool:
+        return bool(self._options.shard or samplers.existing_sharding(batching(loader)[0]))
+
+    def _stream_feed(self, cursor: Cursor) -> Feed:
         assert self._recipe is not None
         if self._workers:
-            line = self._get_line(any_worker=False, blind_batches=self._workers)
+            line, told = self.staff.hire(self._recipe, self._workers), self.staff.told
             in_order = self._in_order or self._seed is not None
             check = self._resources.repeat_check
             return StreamFeed(line, cursor, told, self._prefetch or 2, in_order, check)
-        draws = matching_draws(cursor, global_streams(), []) if self._seed is None else None
+        if self._seed is None:
+            draws = matching_draws(cursor, global_streams(), [])
+        else:
+            draws = SeededDraws(self._seed, cursor.epoch, [], among_ranks=False)
         feed = LocalStreamFeed(StreamFetcher(self._recipe, False), cursor, draws, self._tally)
         feed.open()
         return feed
 
     def _map_feed(self, order: Order) -> Feed:
-        recipe, options = self._recipe, self._options
+        recipe, options, staff = self._recipe, self._options, self.staff
         assert recipe is not None
         # With workers, it only tells what kind of dataset this is.
         if self._fetcher is not None:
@@ -182,15 +195,16 @@ class Session:
         if not self._workers:
             return in_process(fetcher, order, self._tally)
         if not recipe.seeded:
-            line = self._get_line(any_worker=not self._in_order, blind_batches=self._workers)
+            line, order.told = staff.hire(recipe, self._workers), staff.told
             # After a `break`, kept workers would show how far they had got.
             run_ahead = fetcher.pure or self._announces or not self._persistent
+            run_ahead = run_ahead and not shares_state(recipe.dataset, recipe.collate_fn)
             prefetch = self._prefetch or 2
             return MatchingFeed(line, order, recipe.threads, prefetch, self._in_order, run_ahead)
         divisible = fetcher.divisible and recipe.threads == 1 and not options.cluster
 
         def on_workers() -> SeededFeed:
-            line = self._get_line(any_worker=True, blind_batches=1 if divisible else self._workers)
+            line, order.told = staff.hire(recipe, 1 if divisible else self._workers), staff.told
             return SeededFeed(line, order, recipe.threads, self._prefetch, divisible)
 
         wants_workers = recipe.worker_init_fn or self._timeout_s or fetcher.runs_user_code
@@ -199,50 +213,11 @@ class Session:
         local = in_process(fetcher, order, self._tally)
         return TrialFeed(order, local, on_workers, self._resources.placement, self._tally.stats)
 
-    def _get_line(self, any_worker: bool, blind_batches: int) -> Line:
-        if self._line is None:
-            options, resources, recipe = self._options, self._resources, self._recipe
-            assert recipe is not None
-            reschedulable = recipe.seeded and not self._is_stream
-            monitor = resources.monitor if options.auto and reschedulable else None
-            count = monitor.tuning.workers if monitor else self._workers
-            recovery = resources.recovery if reschedulable else None
-            pool: Pool
-            if options.cluster:
-                from feedline.workers.ray_pool import RayPool
-
-                pool = RayPool(
-                    recipe, count, resources.recovery, resources.arena, resources.idle_actors
-                )
-            else:
-                self._crew = resources.borrow_crew(self._context)
-                pool = LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)
-            self.has_workers = True
-            if options.memory_limit is None:
-                limit = default_memory_limit()
-            else:
-                limit, blind_batches = parse_bytes(options.memory_limit, "memory_limit"), 1
-            self._line = Line(
-                pool, self._tally, limit, blind_batches, self._timeout_s, monitor, self.stage
-            )
-        return self._line
-
-    def dismiss(self) -> None:
-        """Let the workers go, without waiting for them."""
-        if self._line is not None:
-            self._line.pool.dismiss()
-
     def close(self, completed: bool = False) -> None:
         if self.closed or os.getpid() != self._pid:
             return
         self.closed = True
-        if self._line is not None:
-            self._line.pool.end()
-            for inbox in self._line.inboxes.values():
-                inbox.clear()
-        if self._crew is not None:
-            self._resources.return_crew(self._crew)
-            self._resources.arena.trim(everything=not completed)
+        self.staff.close(completed)
         for part in (self._fetcher, self.stage):
             if part is not None:
                 part.close()

@@ -58,7 +58,7 @@ class StreamFeed(PoolFeed):
         self,
         line: Line,
         cursor: Cursor,
-        told: int | None,
+        told: tuple[int, ...],
         prefetch: int,
         in_order: bool,
         check: RepeatCheck,

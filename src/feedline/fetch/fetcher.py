@@ -38,9 +38,9 @@ class Sink:
         self.outcomes.append(outcome)
         return True
 
-    def settle(self) -> bool:
-        """Apply `check` for the last time, and drop the outcomes if it fails."""
-        passed = self.check is None or self.check()
+    def settle(self, verdict: Callable[[], bool]) -> bool:
+        """End `check`, and drop the outcomes that have not left unless the verdict is true."""
+        passed = verdict()
         if not passed:
             self.outcomes.clear()
         self.check = None
@@ -66,7 +66,7 @@ class Fetcher:
         self.cost = Cost()
         self.seeder: Seeder | None = None
         self.epoch: int | None = None
-        self._told = recipe.told
+        self._told = 0
         self.collator = Collator(tensors=not in_worker)
 
     def load_run(self, run: Run, sink: Sink) -> None:
@@ -75,13 +75,11 @@ class Fetcher:
     def begin(self, run: Run) -> bool:
         """Get ready for the run's epoch. Returns whether the dataset may have changed."""
         self.epoch = run.epoch
-        if run.told == self._told:
-            return False
-        self._told = run.told
-        listeners = epoch_listeners(self.recipe.dataset)
-        for dataset in listeners if self.in_worker else ():
-            dataset.set_epoch(run.told)
-        return bool(listeners)
+        missed, self._told = run.told[self._told :], len(run.told)
+        for epoch in missed:
+            for dataset in epoch_listeners(self.recipe.dataset):
+                dataset.set_epoch(epoch)
+        return bool(missed)
 
     def collate(self, samples: Any, keys: Any) -> Any:
         collator = self.collator

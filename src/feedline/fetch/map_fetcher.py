@@ -86,14 +86,13 @@ class MapFetcher(Fetcher):
 
     def enter(self, run: Run) -> None:
         recipe = self.recipe
-        if run.epoch == self.epoch and run.told == self._told:
+        if run.epoch == self.epoch and len(run.told) == self._told:
             return
-        if self.begin(run):
+        if changed := self.begin(run):
             self._look_at_dataset()
         if (recipe.seeded and not self.pure) or recipe.threads > 1:
-            needed = None if self.seeder is None else self.seeder.needed
-            self.seeder = Seeder(recipe.seed, run.epoch, recipe.dataset, recipe.collate_fn)
-            self.seeder.needed = needed
+            self.seeder = self.seeder or Seeder(recipe)
+            self.seeder.enter(run.epoch, changed)
 
     def prepare(self, run: Run) -> Sequence[Any]:
         """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
@@ -118,22 +117,22 @@ class MapFetcher(Fetcher):
         if seeder is None:
             self._load_rest(batches, sink)
             return
-        if seeder.may_find_more:
-            sink.check = lambda: False
-            self._load_seeded(batches, sink, seeder)
-            complete = not seeder.found_more()
-            sink.check = lambda: complete
-        elif seeder.needed is False:
-            with seeder.unseeded():
-                sink.check = seeder.untouched
-                self._load_rest(batches, sink)
-        else:
-            self._load_seeded(batches, sink, seeder)
-        if not sink.settle():
+        while not self._load_under_watch(batches, sink, seeder):
             seeder.needed = True
             kept = run.positions[sink.sent :][:1]
             self.cost.skipped = [s for s in self.cost.skipped if all(s.position < p for p in kept)]
+
+    def _load_under_watch(self, batches: Sequence[Any], sink: Sink, seeder: Seeder) -> bool:
+        """Returns whether every draw was seeded. If not, the outcomes have been dropped."""
+        if seeder.needed is False:
+            with seeder.unseeded():
+                sink.check = lambda: seeder.untouched() and not seeder.may_have_more()
+                self._load_rest(batches, sink)
+            sound = seeder.untouched()
+        else:
+            sink.check, sound = (lambda: not seeder.may_have_more()), True
             self._load_seeded(batches, sink, seeder)
+        return sink.settle(lambda: not seeder.found_more() and sound)
 
     def _load_seeded(self, batches: Sequence[Any], sink: Sink, seeder: Seeder) -> None:
         self._seeding = seeder

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.generator_search import locate_generators
+from feedline.fetch.work import Recipe
+from feedline.object_search import Blanks, locate_generators
 from feedline.random_state import Generators, global_streams, mix, streams_of
 from feedline.sample_rng import current
 
@@ -33,6 +34,8 @@ def key_number(key: Any) -> int:
         key = key.encode("utf-8", "surrogatepass")
     if isinstance(key, bytes):
         return zlib.crc32(key)
+    if isinstance(key, (np.ndarray, torch.Tensor)):
+        key = key.tolist()
     if isinstance(key, (tuple, list)):
         return mix(*map(key_number, key))
     try:
@@ -65,33 +68,42 @@ _STATE_READERS = (
 
 
 class Seeder:
-    """Seeds the global generators, those that `owners` hold, and `feedline.rng()`."""
+    """Seeds the global generators, the dataset's and the `collate_fn`'s, and `feedline.rng()`."""
 
-    def __init__(self, seed: int, epoch: int, *owners: object) -> None:
-        self._epoch_key = mix(seed, epoch)
-        self._owners = owners
-        self._owned = locate_generators(*owners)
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._owned: dict[int, Any] = {}
+        self.generators = Generators(global_streams())
         self._adopt()
-        #: Whether to look again after a run, as datasets make generators on first use.
-        self.may_find_more = bool(owners)
+        # Datasets make generators on first use, and the first run may do so anywhere.
+        self._first_run = True
         #: None until the first run has shown whether samples draw.
         self.needed: bool | None = None
         self.peeked = False
         self._mark: list[Any] = []
         self._probes_s: list[float] = []
 
-    def _adopt(self) -> None:
-        own = streams_of(self._owned.values(), self._owned)
-        self.generators = Generators(global_streams() + own)
+    def enter(self, epoch: int, dataset_changed: bool) -> None:
+        self._epoch_key = mix(self._recipe.seed, epoch)
+        if dataset_changed:
+            self._adopt()
+
+    def _adopt(self) -> bool:
+        """Returns whether any generator is new."""
+        recipe, before, self._blanks = self._recipe, self._owned, Blanks()
+        owned = locate_generators(recipe.dataset, recipe.collate_fn, blanks=self._blanks)
+        if owned or before:
+            own = streams_of(owned.values(), [recipe.twins.get(way, way) for way in owned])
+            self._owned, self.generators = owned, Generators(global_streams() + own)
+        return not owned.keys() <= before.keys()
+
+    def may_have_more(self) -> bool:
+        return self._first_run or self._blanks.filled()
 
     def found_more(self) -> bool:
         """Adopt generators that are new. If there are any, the last run used them unseeded."""
-        self.may_find_more = False
-        before, self._owned = self._owned, locate_generators(*self._owners)
-        if self._owned.keys() <= before.keys():
-            return False
-        self._adopt()
-        return True
+        look, self._first_run = self.may_have_more(), False
+        return look and self._adopt()
 
     def sample_key(self, position: int, key: Any) -> int:
         return mix(self._epoch_key + position, key if type(key) is int else key_number(key))

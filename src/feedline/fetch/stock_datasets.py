@@ -14,6 +14,8 @@ from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, 
 from feedline.fetch.collate import LARGE_BYTES, NUMPY_DTYPES, concatenate, is_plain, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
 
+_address_of = torch.Tensor.data_ptr
+
 
 class _View(BatchSource):
     """A source that stands for one of torch's datasets."""
@@ -40,10 +42,11 @@ class _View(BatchSource):
 class _Tensors(_View):
     def __init__(self, dataset: TensorDataset) -> None:
         super().__init__(dataset)
-        self._tensors: Any = None
+        self._addresses: list[int] | None = None
 
     def _look(self) -> None:
         self._tensors = self._dataset.tensors
+        self._addresses = list(map(_address_of, self._tensors))
         self._columns: list[tuple[Any, int]] = []
         for tensor in self._tensors:
             if is_plain(tensor) and tensor.dtype in NUMPY_DTYPES and tensor.is_contiguous():
@@ -54,7 +57,9 @@ class _Tensors(_View):
                 self._columns.append((tensor, 0))
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        if self._dataset.tensors is not self._tensors:
+        tensors = self._dataset.tensors
+        # `share_memory_()` and `.data =` move a tensor, and free the memory behind our arrays.
+        if list(map(_address_of, tensors)) != self._addresses or tensors is not self._tensors:
             self._look()
         count, batch = len(indices), []
         for column, row_bytes in self._columns:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import pickle
 import zlib
 from collections.abc import Iterator
@@ -13,13 +14,23 @@ from typing import Any, NamedTuple
 import torch
 
 from feedline.fetch.fetcher import Fetcher, Sink
-from feedline.fetch.seeding import Seeder
+from feedline.fetch.seeding import seed_rng_only
 from feedline.fetch.work import Failure, Recipe, Run
+from feedline.random_state import (
+    Generators,
+    global_streams,
+    mix,
+    states_from_text,
+    states_to_text,
+)
 from feedline.stateful import load_state, only_advanced, save_state
 
 #: So many samples of each replica are compared, to tell whether the stream ignores the workers.
 FINGERPRINTED_SAMPLES = 256
 _FINGERPRINT_BUDGET_S = 0.01
+# A state that takes longer to copy is taken less often, and a resume replays the batches since.
+_CHEAP_STATE_S = 0.0005
+_STATE_TIME_SHARE = 0.05
 
 
 class End:
@@ -56,27 +67,45 @@ class StreamFetcher(Fetcher):
         self._replica = replica
         self._samples: Iterator[Any] | None = None
         self._batches = self._replay = 0
+        self._generators = Generators(global_streams() if recipe.seeded else [])
         self._fingerprinted = 0 if in_worker else FINGERPRINTED_SAMPLES
         self._fingerprint_s = 0.0
         self.notes: list[Note] = []
 
     def enter(self, run: Run) -> None:
-        self._samples, self._batches = None, -1
+        self._samples = None
         self.begin(run)
-        if self.recipe.seeded:
-            # Not the stream's own generators: replicas may rely on shuffling alike with them.
-            self.seeder = Seeder(self.recipe.seed, run.epoch)
+        self._key = mix(self.recipe.seed, run.epoch, self._replica)
 
     def open(self, start: Start) -> None:
         """Call `iter` on the dataset, after `enter`. Errors propagate."""
-        self._seed()
-        self._batches = 0 if start.state is None else start.batches
-        self._samples = load_state(self.recipe.dataset, start.state)
-        self._replay = start.batches - self._batches
+        state = start.state or {}
+        if self.recipe.seeded:
+            # Once, and not the stream's own generators: replicas may rely on shuffling alike,
+            # with those or after seeding the global ones themselves.
+            self._generators.seed(self._key)
+            self._unmoved = self._generators.fingerprint()
+            seed_rng_only(self._key)
+        self._samples = load_state(self.recipe.dataset, state)
+        if self.recipe.seeded and "draws" in state:
+            self._generators.restore(states_from_text(state["draws"]))
+        self._batches = state.get("batches", 0)
+        self._replay, self._state_due = start.batches - self._batches, 0.0
 
-    def _seed(self) -> None:
-        if self.seeder is not None:
-            self.seeder.seed_batch(self._batches, self._replica)
+    def _state(self, iterator: Any) -> dict[str, Any] | None:
+        start = perf_counter()
+        if start < self._state_due:
+            return None
+        state = save_state(self.recipe.dataset, iterator)
+        if state is None:
+            self._state_due = math.inf
+            return None
+        state["batches"] = self._batches
+        if self.recipe.seeded and self._generators.fingerprint() != self._unmoved:
+            state["draws"] = states_to_text(self._generators.save())
+        if (seconds := perf_counter() - start) > _CHEAP_STATE_S:
+            self._state_due = start + seconds / _STATE_TIME_SHARE
+        return state
 
     def load_run(self, run: Run, sink: Sink) -> None:
         for key in run.keys:
@@ -92,23 +121,19 @@ class StreamFetcher(Fetcher):
 
     def load(self) -> Any:
         """The next outcome, or `End`. Its note is appended to `notes`."""
-        while self._samples is not None and self._replay:
-            self._replay -= 1
-            with contextlib.suppress(Exception):  # It was reported when it first happened.
-                self._read()
-        start = perf_counter()
+        self._replay_delivered()
+        start, iterator = perf_counter(), self._samples
         try:
-            iterator = self._samples
             samples = self._read()
-            state = save_state(self.recipe.dataset, iterator) if samples else None
         except Exception as error:
             self.notes.append(Note(None, []))
             return Failure(error, f"reading batch {self._batches - 1} of the stream")
-        self.notes.append(Note(state, self._fingerprints(samples)))
         if not samples:
+            self.notes.append(Note(None, []))
             return End
-        fetched = perf_counter()
+        fingerprints, fetched = self._fingerprints(samples), perf_counter()
         outcome = self.collate(samples if self.recipe.batched else samples[0], ())
+        self.notes.append(Note(self._state(iterator), fingerprints))
         cost = self.cost
         cost.batches += 1
         cost.samples += len(samples)
@@ -116,11 +141,19 @@ class StreamFetcher(Fetcher):
         cost.collate_s += perf_counter() - fetched
         return outcome
 
+    def _replay_delivered(self) -> None:
+        while self._replay and self._samples is not None:
+            self._replay -= 1
+            with contextlib.suppress(Exception):  # It was reported when it first happened.
+                if (samples := self._read()) and not self.default_collation:  # It may draw.
+                    self.recipe.collate_fn(samples if self.recipe.batched else samples[0])
+
     def _read(self) -> list[Any]:
         if self._samples is None:
             return []
-        self._seed()
         self._batches += 1
+        if self.recipe.seeded:
+            seed_rng_only(mix(self._key, self._batches))
         size = self.recipe.batch_size or 1
         samples = list(itertools.islice(only_advanced(self._samples), size))
         if len(samples) < size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import reprlib
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,8 +30,8 @@ class Recipe:
     epoch: int
     threads: int = 1
     skip_errors: bool = False
-    #: What the trainer has passed to the dataset's `set_epoch`.
-    told: int | None = None
+    #: From `twin_salts`, in seeded mode.
+    twins: Mapping[int, int] = field(default_factory=dict)
     #: Whether the trainer finishes `protocol.Scaled` columns.
     scales_late: bool = False
 
@@ -50,8 +50,9 @@ class Run(NamedTuple):
     stride: int = 1
     #: Keys that may replace a bad sample, after its own batch's. None allows any index.
     spares: Sequence[Any] | None = None
-    #: What a worker's copy of the dataset must have been passed in `set_epoch`.
-    told: int | None = None
+    #: What the dataset's `set_epoch` has been given since the workers got their copies. All of it,
+    #: since a worker may have missed an epoch, and the calls may build on each other.
+    told: tuple[int, ...] = ()
 
     def cut(self, part: slice) -> Run:
         return Run(self.epoch, self.numbers[part], self.keys[part], self.positions[part], *self[4:])

@@ -133,6 +133,7 @@ def _share_seed(wrapper: Any, seed: int | None) -> None:
     """All ranks take their batches from one shuffle, which Accelerate's generator used to fix."""
     if seed is None:
         wrapper.base_dataloader.generator = wrapper.synchronized_generator
+        engine_of(wrapper).schedule.seed_is_common = True
     elif "generator" in (wrapper.rng_types or ()) and dist.is_available() and dist.is_initialized():
         seeds: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(seeds, seed)  # Accelerate is about to meet all ranks anyway.

@@ -95,7 +95,7 @@ def _prepare(
         schedule = engine_of(loader).schedule
         if _splits_one_order(loader):
             seed = draw_seed(loader.generator) if schedule.seed is None else schedule.seed
-            schedule.seed = trainer.strategy.broadcast(seed)
+            schedule.seed, schedule.seed_is_common = trainer.strategy.broadcast(seed), True
     elif type(loader.sampler) is DistributedSampler and loader.sampler is not given.sampler:
         loader.sampler.seed = trainer.strategy.broadcast(options.seed) % (1 << 63)
     return loader

@@ -17,6 +17,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.plan.schedule import Schedule, check_fixed_epoch
+from feedline.random_state import Generators, find_generators, global_streams, mix, streams_of
+
+_SALT = -1
 
 
 @dataclass
@@ -25,6 +28,8 @@ class _Record:
     calls: list[Any]
     schedule: weakref.ref[Schedule]
     pid: int = field(default_factory=os.getpid)
+    #: Whether a call has used a generator since `drew` was last asked.
+    drew: bool = False
 
 
 _records: dict[int, _Record] = {}
@@ -42,15 +47,20 @@ class _Watched:
 
     def __call__(self, instance: Any, *args: Any, **kwargs: Any) -> Any:
         record = _records.get(id(instance))
-        if record is None or record.pid != os.getpid() or getattr(_inside, "call", False):
+        if record is None or record.pid != os.getpid():
             return self.__wrapped__(instance, *args, **kwargs)
-        given = [*args, *kwargs.values()][:1]
-        schedule = record.schedule()
-        if given and schedule is not None and schedule.fixed is not None:
-            check_fixed_epoch(given[0], schedule.fixed)
-            return None  # It was told before, and may have moved on to the next epoch.
-        record.calls = given
-        return self.__wrapped__(instance, *args, **kwargs)
+        if not getattr(_inside, "call", False):
+            given = [*args, *kwargs.values()][:1]
+            schedule = record.schedule()
+            if given and schedule is not None and schedule.fixed is not None:
+                check_fixed_epoch(given[0], schedule.fixed)
+                return None  # It was told before, and may have moved on to the next epoch.
+            record.calls = given
+        generators = Generators(global_streams() + streams_of(find_generators(instance)))
+        before = generators.fingerprint()
+        result = self.__wrapped__(instance, *args, **kwargs)
+        record.drew |= generators.fingerprint() != before
+        return result
 
 
 def watch(listeners: Iterable[Any], schedule: Schedule) -> None:
@@ -73,14 +83,29 @@ def epoch_attribute(listener: Any) -> int | None:
     return epoch if type(epoch) is int else None
 
 
-def tell(listener: Any, epoch: int) -> Any:
-    """Returns the number that the listener now has: the user's, if they gave one."""
+def tell(listener: Any, epoch: int, seed: int | None) -> Any:
+    """Returns the number that the listener now has: the user's, if they gave one.
+
+    With a seed, the call draws from that, and leaves the trainer's global generators alone.
+    """
     record = _records.get(id(listener))
     if record is not None and record.calls:
         return record.calls.pop()
+    generators = Generators([] if seed is None else global_streams())
     _inside.call = True
     try:
-        listener.set_epoch(epoch)
+        with generators.preserved():
+            generators.seed(mix(seed or 0, epoch, _SALT))
+            listener.set_epoch(epoch)
     finally:
         _inside.call = False
     return epoch
+
+
+def drew(listener: Any) -> bool:
+    """Whether its latest `set_epoch` was random, so that no copy of it can make the same call."""
+    record = _records.get(id(listener))
+    if record is None:
+        return False
+    result, record.drew = record.drew, False
+    return result

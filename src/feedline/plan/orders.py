@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
+from feedline.fetch.seeding import key_number
 from feedline.fetch.work import Run
 from feedline.plan.ranks import Share
 from feedline.plan.sampler_draws import Draws
@@ -22,6 +26,7 @@ from feedline.stateful import load_state, only_advanced, save_state
 Lookup = Callable[[Indices], Indices]
 _LOOKED_UP_AT_ONCE = 16_384
 _SPARES = 64
+_OPENING_ITEMS = 4
 
 
 class Order:
@@ -41,7 +46,7 @@ class Order:
         self.taken = 0
         #: Where this rank's samples stand in the global order, for seeding.
         self.seat = share
-        self.told: int | None = None
+        self.told: tuple[int, ...] = ()
 
     def take(self, count: int) -> Run | None:
         """The next batches: at least one and at most `count`, or None at the end."""
@@ -142,6 +147,8 @@ class SampledOrder(Order):
         self._pulled = 0
         self._begun = self._ended = False
         self.needs_spares = False
+        #: False where the state may be another rank's, whose sampler gives other keys.
+        self.checks_replay = True
         self._spares: list[Any] | None = None
 
     def restart(self) -> None:
@@ -180,17 +187,7 @@ class SampledOrder(Order):
         if self._items is None:
             self._items = load_state(self._sampler, self._state)
         if self._state is None and self.cursor.start:
-            self._head = list(
-                itertools.islice(only_advanced(self._items), min(self.cursor.start, _SPARES))
-            )
-            skipped = itertools.chain(
-                self._head,
-                itertools.islice(only_advanced(self._items), self.cursor.start - len(self._head)),
-            )
-            if self._whole_batches:
-                self._position = sum(map(len, skipped))
-            else:
-                deque(skipped, maxlen=0)
+            self._skip_delivered(self._items)
         self._step()
         if self.needs_spares:
             while len(self._head) < _SPARES and not self._ended:
@@ -198,6 +195,29 @@ class SampledOrder(Order):
             head = self._head[:_SPARES]
             keys = itertools.chain.from_iterable(head) if self._whole_batches else head
             self._spares = list(itertools.islice(keys, _SPARES))
+        if self.checks_replay and not self.cursor.start:
+            self.cursor.opening = list(map(key_number, self._head[:_OPENING_ITEMS]))
+
+    def _skip_delivered(self, items: Iterator[Any]) -> None:
+        cursor, rest = self.cursor, only_advanced(items)
+        head = list(itertools.islice(rest, min(cursor.start, _SPARES)))
+        replayed = zip(map(key_number, head), cursor.opening, strict=False)
+        if self.checks_replay and any(now != then for now, then in replayed):
+            warnings.warn(
+                f"The {type(self._sampler).__name__} does not repeat the order that the state was "
+                f"saved in, so epoch {cursor.epoch} starts again, to leave no sample out. Let it "
+                "shuffle a copy of its list, or give it state_dict and load_state_dict.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            cursor.start, self._items = 0, itertools.chain(head, rest)
+            return
+        self._head = head
+        skipped = itertools.chain(head, itertools.islice(rest, cursor.start - len(head)))
+        if self._whole_batches:
+            self._position = sum(map(len, skipped))
+        else:
+            deque(skipped, maxlen=0)
 
     def _step(self) -> None:
         """Pull one step's items for all ranks, and buffer this rank's batch."""
@@ -213,14 +233,17 @@ class SampledOrder(Order):
                 return
             if items and not exact:
                 items += itertools.islice(itertools.cycle(self._head), -len(items) % ranks)
-        mine = items[rank::ranks] if ranks > 1 else items
+        mine: Any = items[rank::ranks] if ranks > 1 else items
         if not mine:
             return
         position = self._position
         if self._batch_size is None:
             (mine,) = mine
-            if type(mine) is list:
-                mine = mine.copy()  # The sampler may refill the same list.
+            # The sampler may refill the same list, or reshuffle the array that this is a view of.
+            if isinstance(mine, (list, np.ndarray)):
+                mine = copy.copy(mine)
+            elif isinstance(mine, torch.Tensor):
+                mine = mine.clone()
             if self._whole_batches:
                 sizes = [len(item) if hasattr(item, "__len__") else 1 for item in items]
                 position += sum(sizes[:rank])

@@ -65,6 +65,10 @@ def plan_epoch(
     layout = (cursor, share, batch_size, drop_last)
     single_keys = batch_size is not None or not batched
 
+    among_ranks = not options.shard and bool(
+        world_size() > 1 or samplers.existing_sharding(sampler)
+    )
+
     def computed(make_lookup: Callable[[], Lookup]) -> ComputedOrder:
         return ComputedOrder(*layout, len(sampler), make_lookup)
 
@@ -72,9 +76,6 @@ def plan_epoch(
         if kind is DistributedSampler:
             return Draws([], [])
         own = streams_of(find_generators(sampler))
-        among_ranks = not options.shard and bool(
-            world_size() > 1 or samplers.existing_sharding(sampler)
-        )
         # Ranks may have drawn different seeds, and their samplers may need to agree.
         if seed is None or (among_ranks and options.seed is None):
             return matching_draws(cursor, global_streams(), own)
@@ -104,6 +105,7 @@ def plan_epoch(
     else:
         order = SampledOrder(*layout, sampler, draws(), batched)
         order.needs_spares = options.on_error == "skip"
+        order.checks_replay = not among_ranks
         order.may_run_ahead = (
             seed is not None
             or kind

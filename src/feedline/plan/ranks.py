@@ -28,6 +28,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def own_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 def share_for(shard: bool | str) -> Share:
     if not shard:
         return Share()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import json
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from feedline.random_state import Generators, Stream, global_streams, mix
+from feedline.random_state import (
+    Generators,
+    Stream,
+    global_streams,
+    mix,
+    states_from_text,
+    states_to_text,
+)
 
 _ITER, _FIRST_PULL = 0, 1
 
@@ -44,7 +47,7 @@ class Draws:
 
     def saved(self) -> str:
         if self._text is None:
-            self._text = json.dumps(self._noted, default=_encode_array)
+            self._text = states_to_text(self._noted)
         return self._text
 
 
@@ -69,7 +72,7 @@ class ReplayedDraws(_PrivateDraws):
     def __init__(self, shared: list[Stream], own: list[Stream], saved: str) -> None:
         super().__init__(shared, own)
         self._own, self._text, self.private = Generators(own), saved, True
-        self._noted = _tuples(json.loads(saved, object_hook=_decode_array), depth=0)
+        self._noted = list(states_from_text(saved))
         self._states = self._shared.save()
         if any(noted is not None and len(noted) != len(self._all.streams) for noted in self._noted):
             raise ValueError(
@@ -96,27 +99,9 @@ class SeededDraws(_PrivateDraws):
             self._shared.seed(mix(seed, epoch))
             for stream in own:
                 # Ranks rely on such a generator being equal, or different, as they made it.
-                state = json.dumps(stream.get(), default=_encode_array) if among_ranks else ""
+                state = states_to_text(stream.get()) if among_ranks else ""
                 stream.seed(mix(zlib.crc32(state.encode()) or seed, epoch, stream.salt))
             self._states = self._all.save()
 
     def _at(self, moment: int) -> Any:
         return self._swapped(self._all)
-
-
-def _encode_array(array: Any) -> Any:
-    return {"dtype": array.dtype.str, "bytes": base64.b64encode(array.tobytes()).decode()}
-
-
-def _decode_array(fields: dict[str, Any]) -> Any:
-    if fields.keys() != {"dtype", "bytes"}:
-        return fields
-    return np.frombuffer(bytearray(base64.b64decode(fields["bytes"])), fields["dtype"])
-
-
-def _tuples(value: Any, depth: int) -> Any:
-    """`random.setstate` insists on the tuples that JSON has made lists."""
-    if not isinstance(value, list):
-        return value
-    items = [_tuples(item, depth + 1) for item in value]
-    return tuple(items) if depth >= 2 else items

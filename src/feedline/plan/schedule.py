@@ -28,6 +28,8 @@ class Cursor:
     told: list[int | None] = field(default_factory=list)
     #: A sampler's own state after so many delivered batches, and the position reached.
     marks: dict[int, Any] = field(default_factory=dict)
+    #: Numbers for the sampler's first items, which show whether a replay gives the same order.
+    opening: list[int] = field(default_factory=list)
     #: With `in_order=False`: the numbers of delivered batches that follow the first gap.
     ahead: set[int] = field(default_factory=set)
     #: A stream's replicas, each as its delivered batches and its own state, and who is next.
@@ -45,6 +47,8 @@ class Schedule:
     def __init__(self) -> None:
         #: None in matching mode, and until a seed has been drawn.
         self.seed: int | None = None
+        #: Whether a framework has seen to it that all ranks have the same one.
+        self.seed_is_common = False
         #: What the next `iter()` runs.
         self.epoch = 0
         #: The epoch whose order the sampler gives when something else iterates over it.

@@ -57,9 +57,10 @@ def _column(name: str, data: Any) -> Column:
     if isinstance(data, torch.Tensor):
         if data.layout is not torch.strided or data.is_nested:
             raise TypeError(f"{name} is a sparse or nested tensor, but must be a dense one")
+        tensor = data.detach() if data.requires_grad else data
         with contextlib.suppress(TypeError, RuntimeError, BufferError):
-            return _TensorViewColumn(name, data.detach())
-        return _TensorColumn(name, data.detach())
+            return _TensorViewColumn(name, tensor)
+        return _TensorColumn(name, tensor)
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError(
             f"{name} is a masked array. Pass `array.filled()`, and its mask as a field."

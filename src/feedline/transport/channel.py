@@ -84,6 +84,8 @@ class Selector:
 
     def __init__(self) -> None:
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        # It refers to itself, so its labels would otherwise live until a collection.
+        weakref.finalize(self, self._selector.close).atexit = False
 
     def add(self, end: socket.socket, label: Any) -> None:
         self._selector.register(end, selectors.EVENT_READ, label)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import io
 import pickle
 import socket
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from multiprocessing import process
 from pathlib import Path
@@ -18,6 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from feedline.object_search import is_multiprocessing_object
 from feedline.system import host
 from feedline.system.segment import Address, Segment
 from feedline.transport import pickling
@@ -57,12 +60,8 @@ def _must_be_inherited(value: Any) -> bool:
         return not value.is_cpu and not value.is_meta
     if isinstance(value, torch.UntypedStorage):
         return value.is_shared()
-    module = type(value).__module__
-    return (
-        module.startswith(("multiprocessing.", "torch.multiprocessing."))
-        or isinstance(value, socket.socket)
-        or (hasattr(type(value), "_b_base_") and hasattr(value, "_wrapper"))  # A RawValue.
-    ) and not isinstance(value, process.BaseProcess)
+    inherited = is_multiprocessing_object(value) or isinstance(value, socket.socket)
+    return inherited and not isinstance(value, process.BaseProcess)
 
 
 def _inherited(number: int) -> Any:
@@ -159,10 +158,22 @@ class Shipment:
         self.parcel = Parcel(segment.address, np.array(ends))
 
 
+_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def let_go() -> bool:
+    """Returns whether nothing here refers to a received shipment, whose memory is used again."""
+    pickling.trainer_ids.clear()
+    gc.collect()
+    return not _mappings
+
+
 def receive(parcel: Parcel, handles: list[Any]) -> Any:
     ends = parcel.ends.tolist()
     segment = Segment(parcel.address)
-    memory = segment.map(ends[-1], private=True).data
+    mapping = segment.map(ends[-1], private=True)
+    _mappings[id(mapping)] = mapping
+    memory = mapping.data
     segment.close()
     spans = zip([0, *ends], ends, strict=False)
     return deserialise([memory[_aligned(start) : end] for start, end in spans], handles)

@@ -33,12 +33,15 @@ def note_open_files() -> list[OpenFile]:
                 continue
             flags = fcntl.fcntl(fd, fcntl.F_GETFL)
             # Writers must go on sharing the position, or they would overwrite each other.
-            if fd in (1, 2) or flags & os.O_WRONLY:
+            if fd in (1, 2) or flags & os.O_WRONLY or (flags & os.O_RDWR and not status.st_size):
                 outputs.append(status)
             elif not any(
                 os.path.samestat(status, output) for output in outputs if flags & os.O_RDWR
             ):
-                found.append(OpenFile(fd, path, flags, os.lseek(fd, 0, os.SEEK_CUR), status))
+                offset = os.lseek(fd, 0, os.SEEK_CUR)
+                if flags & os.O_RDWR and offset == status.st_size:
+                    flags |= os.O_APPEND  # It may be a log. Reading works all the same.
+                found.append(OpenFile(fd, path, flags, offset, status))
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from feedline.fetch.fetcher import STOP, Fetcher, Sink
@@ -46,9 +47,9 @@ class Outbox(Sink):
         self._added += 1
         return not self._fetcher.held[STOP]
 
-    def settle(self) -> bool:
+    def settle(self, verdict: Callable[[], bool]) -> bool:
         with self._lock:
-            passed = super().settle()
+            passed = super().settle(verdict)
             self._added = self.sent + len(self.outcomes)
             return passed
 

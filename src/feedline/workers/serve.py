@@ -196,10 +196,9 @@ class _Worker:
             elif kind == messages.SETUP:
                 self._set_up(content)
                 self._channel.post((messages.READY, None))
-            elif self._inheritance.recipe is not None:
+            elif self._inheritance.recipe is not None or not self._release():
                 return True
             else:
-                self._release()
                 self._channel.post((messages.RELEASED, None))
         return False
 
@@ -218,14 +217,16 @@ class _Worker:
         self._fetcher = start_fetcher(get_recipe, setup.worker_id, setup.num_workers)
         self._fetcher.held = self._cells
 
-    def _release(self) -> None:
+    def _release(self) -> bool:
+        """False if it cannot serve again, since a global has kept a piece of the dataset."""
         if self._fetcher is not None:
             self._fetcher.close()
         self._fetcher = None
         self._regions.clear()
         torch_private.clear_worker_info()
-        gc.collect()  # The dataset's arrays are about to be overwritten with the next epoch's.
+        clean = shipping.let_go()
         gc.freeze()
+        return clean
 
     def _load(self, task: Task) -> None:
         fetcher, cells = self._fetcher, self._cells
