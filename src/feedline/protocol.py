@@ -65,6 +65,10 @@ class BatchContext:
         """
         return iter(range(count))
 
+    def seeds(self) -> NDArray[np.uint64] | None:
+        """In seeded mode, each row's seed, for a source that draws without any generator."""
+        return None
+
 
 class BatchSource(Dataset[Any]):
     """A map dataset with shortcuts for reading many samples."""

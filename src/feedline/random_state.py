@@ -11,26 +11,28 @@ import json
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.object_search import locate_generators
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_Word = TypeVar("_Word", int, NDArray[np.uint64])
 
 
-def mix(*words: int) -> int:
+def mix(*words: _Word) -> _Word:
     """Hash integers to 64 bits (SplitMix64's finaliser), alike on every machine and run."""
-    state = 0
+    state: Any = 0
     for word in words:
         state = (state + word + _GOLDEN) & _MASK_64
         state = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
         state = ((state ^ (state >> 27)) * 0x94D049BB133111EB) & _MASK_64
         state ^= state >> 31
-    return state
+    return state  # type: ignore[no-any-return]
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -224,3 +224,27 @@ def test_auto_reads_a_pure_source_in_process(sources, monkeypatch):
     calls, read_batch = [], Source.read_batch
     monkeypatch.setattr(Source, "read_batch", lambda *a: calls.append(0) or read_batch(*a))
     assert len(epoch("feedline", sources["arrays"], num_workers="auto")) == len(calls)
+
+
+def test_random_windows_are_the_same_read_whole_or_one_by_one():
+    windows = torch.utils.data.Subset(Windows(np.arange(10_000), 10, random=True), range(5, 905))
+    whole, one_by_one = (
+        torch.cat(list(feedline.DataLoader(windows, 64, True, seed=3, collate_fn=collate_fn)))
+        for collate_fn in (None, lambda samples: torch.tensor(np.stack(samples)))
+    )
+    assert torch.equal(whole, one_by_one)
+    assert len(whole[:, 0].unique()) > 800
+
+
+@pytest.mark.parametrize("names", [False, True])
+def test_tiny_batches_that_are_read_together_are_those_read_alone(names):
+    fields = {"x": np.arange(20_006.0).reshape(-1, 2), "rest": (np.arange(10_003) % 7,)}
+    fields |= {"name": list(map(str, range(10_003)))} if names else {}
+    together, alone = (
+        feedline.DataLoader(feedline.ArrayDataset(fields), 4, True, seed=0, num_workers=workers)
+        for workers in (0, 1)
+    )
+    batches = list(together)
+    assert_same(batches, list(alone))
+    assert {batch["x"].untyped_storage().nbytes() for batch in batches} == {64, 48}
+    assert together.stats.samples == 10_003

@@ -24,11 +24,14 @@ from feedline.plan.orders import Order
 from feedline.plan.sampler_draws import Draws
 from feedline.plan.schedule import Cursor
 from feedline.sample_rng import current
+from feedline.transport import codec
 from feedline.tuning import pacing
 
 _LONGEST_RUN = 128
 # Timing each batch that is quicker than this would slow it by several percent.
 _TIMED_BATCH_S = 30e-6
+# Reading larger batches together saves less than copying them apart costs.
+_TINY_BATCH_BYTES = 8 << 10
 _MOST_BATCHES_AHEAD = 64
 _FIELDS_COMPARED = 8  # A longer list is most likely one of samples.
 _IMMUTABLE = (str, bytes, int, float, type(None))
@@ -45,6 +48,12 @@ def _as_a_worker(own_generators: contextlib.AbstractContextManager[None]) -> Ite
         current.key, current.generator = sample
 
 
+def _bytes_in(batch: Any) -> int:
+    if isinstance(batch, (dict, list)):
+        return sum(map(_bytes_in, batch.values() if isinstance(batch, dict) else batch))
+    return getattr(batch, "nbytes", 0)
+
+
 class LazyFeed(Feed):
     """Loads each batch when the loop asks for it, under the trainer's generators.
 
@@ -55,6 +64,7 @@ class LazyFeed(Feed):
     def __init__(self, fetcher: MapFetcher, order: Order, tally: Tally) -> None:
         self._fetcher, self._order, self._tally = fetcher, order, tally
         self._batch_s = self._latest_s = math.inf
+        self._together: bool | None = None
         # Straight into the stats, unless skipped samples have to be counted.
         fetcher.cost = Cost() if fetcher.recipe.skip_errors else tally.stats.cost
         #: When batches were last deferred, the cost until then, and how many are not timed.
@@ -89,9 +99,32 @@ class LazyFeed(Feed):
             self._tally.add(cost, run.epoch)
         if rest := len(batches) - 1:
             untimed = fetcher.pure and self._batch_s < _TIMED_BATCH_S
-            load = fetcher.load_untimed if untimed else fetcher.load
-            ready.extend([Deferred(map(load, batches[1:], run.positions[1:]))] * rest)
+            outcomes = self._read_together(batches[1:], ready[-1]) if untimed else None
+            if outcomes is None:
+                load = fetcher.load_untimed if untimed else fetcher.load
+                outcomes = map(load, batches[1:], run.positions[1:])
+            else:
+                untimed = False
+            ready.extend([Deferred(outcomes)] * rest)
             self._deferred = (end, cost.busy_s, rest * untimed)
+
+    def _read_together(self, batches: Any, example: Any) -> Iterator[Any] | None:
+        """Tiny batches in one read. Matching mode must see what the loop edits in between."""
+        if self._together is None:
+            self._together = self._fetcher.recipe.seeded and _bytes_in(example) < _TINY_BATCH_BYTES
+        if not self._together or type(batches) is not np.ndarray:
+            return None
+        cost, start = self._fetcher.cost, perf_counter()
+        try:
+            raw = self._fetcher.read_raw(batches.reshape(-1))
+            packed = codec.pack_joined(raw, len(batches))
+        except Exception:  # One by one, an error finds its batch.
+            self._together = False
+            return None
+        cost.batches += len(batches)
+        cost.samples += batches.size
+        cost.fetch_s += perf_counter() - start
+        return codec.unpack(packed)
 
     def _count_deferred(self, since: float, cost_before_s: float, untimed: int) -> None:
         self._deferred, stats = None, self._tally.stats

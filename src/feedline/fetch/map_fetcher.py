@@ -44,6 +44,9 @@ class _Context(BatchContext):
     def rows(self, count: int) -> Iterator[int]:
         return self._fetcher.each_row(self._indices.tolist())
 
+    def seeds(self) -> NDArray[np.uint64] | None:
+        return self._fetcher.row_seeds(self._indices)
+
 
 def _declining_on_error(read: Callable[[Indices, BatchContext], Any]) -> Callable[..., Any]:
     def attempt(indices: Indices, context: BatchContext) -> Any:
@@ -94,7 +97,7 @@ class MapFetcher(Fetcher):
             self.seeder = self.seeder or Seeder(recipe)
             self.seeder.enter(run.epoch, changed)
 
-    def prepare(self, run: Run) -> Sequence[Any]:
+    def prepare(self, run: Run) -> Any:
         """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
         self.enter(run)
         self._run = run
@@ -104,7 +107,7 @@ class MapFetcher(Fetcher):
         length = len(self._source)
         if type(keys) is np.ndarray:
             indices = checked_indices(keys, length)
-            return keys.tolist() if indices is None else list(indices)
+            return keys.tolist() if indices is None else indices
         checked = [checked_indices(batch, length) for batch in keys]
         return [
             list(batch) if indices is None or indices.ndim != 1 else indices
@@ -183,6 +186,11 @@ class MapFetcher(Fetcher):
         cost.collate_s += perf_counter() - fetched
         return outcome
 
+    def read_raw(self, indices: Indices) -> Any:
+        """A pure source's raw batch, or None."""
+        assert self._read_batch is not None
+        return self._read_batch(indices, _PLAIN)
+
     def load_untimed(self, keys: Any, position: int) -> Any:
         """`load` for a pure source in the training process, cut to the bone."""
         try:
@@ -229,6 +237,12 @@ class MapFetcher(Fetcher):
             if seeder is not None and seeder.probing:
                 seeder.probed(seconds)
         held[ROW] = NO_ROW
+
+    def row_seeds(self, indices: Indices) -> NDArray[np.uint64] | None:
+        if self.seeder is None:
+            return None
+        positions = self._position + np.arange(len(indices)) * self._run.stride
+        return self.seeder.sample_keys(positions, indices)
 
     def _read_samples(self, keys: Any) -> Any:
         recipe = self.recipe

@@ -16,9 +16,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.fetch.work import Recipe
 from feedline.object_search import Blanks, locate_generators
+from feedline.protocol import Indices
 from feedline.random_state import Generators, global_streams, mix, streams_of
 from feedline.sample_rng import current
 
@@ -107,6 +109,9 @@ class Seeder:
 
     def sample_key(self, position: int, key: Any) -> int:
         return mix(self._epoch_key + position, key if type(key) is int else key_number(key))
+
+    def sample_keys(self, positions: Indices, indices: Indices) -> NDArray[np.uint64]:
+        return mix(positions.view(np.uint64) + np.uint64(self._epoch_key), indices.view(np.uint64))
 
     def seed_sample(self, position: int, key: Any) -> None:
         current.key = seed = self.sample_key(position, key)

@@ -111,6 +111,17 @@ def pack(batches: Sequence[Any]) -> tuple[str, Any]:
     return "each", list(map(to_tensors, batches))
 
 
+def pack_joined(raw: Any, count: int) -> tuple[str, Any]:
+    """`pack` for one raw batch that holds the rows of `count` equal ones. May raise `TypeError`."""
+    if type(raw) is np.ndarray:
+        return "stacked", raw.reshape(count, len(raw) // count, *raw.shape[1:])
+    if type(raw) is dict and raw:
+        return "dict", {name: pack_joined(column, count) for name, column in raw.items()}
+    if type(raw) is list and raw:
+        return "list", [pack_joined(column, count) for column in raw]
+    raise TypeError(f"a {type(raw).__name__} cannot be cut into batches")
+
+
 def unpack(packed: tuple[str, Any]) -> Iterator[Any]:
     form, content = packed
     if form == "stacked":

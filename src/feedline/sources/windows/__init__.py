@@ -116,8 +116,10 @@ class Windows(FieldSource):
             return None
         draws = None
         if self._random:
-            keys = [_next_key() for _ in context.rows(len(indices))]
-            draws = _torch_draws(len(keys)).numpy() if None in keys else np.array(keys, np.int64)
+            if (seeds := context.seeds()) is None:
+                draws = _torch_draws(len(indices)).numpy()
+            else:
+                draws = (mix(seeds) >> 1).view(np.int64)  # As `_next_key` does for one.
         return super()._raw_batch(self._grid.places(indices, draws), context)
 
     def _raw_sample(self, index: Any) -> Any:

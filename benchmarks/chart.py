@@ -1,0 +1,59 @@
+"""Draw the README's chart: `python -m benchmarks.chart FIGURES.json docs/speed.png`."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+#: For each group, its colour and its bars: a label, a workload and our contender.
+GROUPS = {
+    "The changed import alone": (
+        "#2f6db5",
+        [
+            ("TensorDataset", "engine.tensors", "feedline 0"),
+            ("3D volumes, augmented", "engine.volumes", "feedline 2"),
+            ("Tiny samples, your own class", "engine.tiny", "feedline 2"),
+            ("Tokens, a padding collate_fn", "engine.tokens", "feedline 2"),
+            ("torchvision's ImageFolder", "engine.torchvision-folder", "feedline 2"),
+        ],
+    ),
+    "With Feedline's datasets": (
+        "#2a9160",
+        [
+            ("Windows of HDF5 episodes", "sources.windows_episodes", "feedline auto"),
+            ("HDF5, contiguous", "sources.hdf5_contiguous", "feedline auto"),
+            ("Pairs of .npy files", "sources.npy_pairs", "feedline auto"),
+            ("JPEG folder, cached", "images.medium", "feedline cached 2"),
+            ("JPEG folder", "images.medium", "feedline 2"),
+        ],
+    ),
+}
+
+
+def against_best_peer(medians, ours):
+    peer = max((name for name in medians if not name.startswith("feedline")), key=medians.get)
+    return medians[ours] / medians[peer], peer.split()[0].replace("dali", "DALI")
+
+
+def draw(figures):
+    figure = Figure((8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for title, (colour, bars) in GROUPS.items():
+        results = [against_best_peer(figures[name]["medians"], ours) for _, name, ours in bars]
+        lengths = [ratio - 1 for ratio, _ in results]
+        drawn = axes.barh([bar[0] for bar in bars], lengths, left=1, color=colour, label=title)
+        axes.bar_label(drawn, [f" {ratio:.1f}x {peer}" for ratio, peer in results])
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
+    axes.set(xlim=(1, 90), xlabel="Samples a second, against the best peer (2 cores, log scale)")
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+if __name__ == "__main__":
+    source, target = sys.argv[1:]
+    draw(json.loads(Path(source).read_text())).savefig(target, dpi=110)
