@@ -180,12 +180,11 @@ def find_generators(*roots: object) -> list[Any]:
     return list(locate_generators(*roots).values())
 
 
-def twin_salts(*roots: object) -> dict[int, int]:
+def twin_salts(owned: dict[int, Any]) -> dict[int, int]:
     """For each generator that has the state of an earlier one, that one's way.
 
     Users seed two generators alike to crop a picture and its mask alike.
     """
-    owned = locate_generators(*roots)
     first: dict[str, int] = {}
     streams = streams_of(owned.values(), owned) if len(owned) > 1 else []
     ways = {s.salt: first.setdefault(states_to_text(s.get()), s.salt) for s in streams}

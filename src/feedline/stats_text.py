@@ -15,6 +15,10 @@ _SLOWEST_SHOWN = 3
 _DECISIONS_SHOWN = 3
 # Reading a batch faster than this costs less than a message to a worker and back.
 _CHEAP_BATCH_S = 200e-6
+_CHEAPER = (
+    "make samples cheaper (Feedline's datasets read faster; cache=True keeps pictures, and "
+    "feedline.Cached any part that is not random)"
+)
 _DOCTOR = "`feedline doctor` shows where the time goes"
 
 
@@ -36,15 +40,17 @@ def change_to_try(stats: Stats) -> str:
         return f"make collate_fn cheaper: it takes {cost.collate_s / cost.busy_s:.0%} of loading"
     blocked = 1 - (cost.cpu_s + cost.runnable_s) / cost.busy_s if workers and cost.busy_s else 0
     if stats.auto:
+        if workers and (stats.worker_use or 0) < 0.5:
+            return f"try loader.epochs(n): the workers are mostly idle; {_DOCTOR}"
         slow = "storage" if blocked > 0.5 else "the work on each sample"
-        return f"try feedline.Cached: the workers are tuned, and {slow} is the limit; {_DOCTOR}"
+        return f"{_CHEAPER}: the workers are tuned, and {slow} is the limit; {_DOCTOR}"
     if (stats.worker_use or 0) < 0.5:
         return f"try {more}: workers idle while the loop waits, as with uneven batches; {_DOCTOR}"
     if blocked > 0.5:
         return f"try {more} or {4 * workers}: workers wait for storage {blocked:.0%} of their time"
     if workers < cores:
         return f"try {more} or {cores}: loading keeps {workers} of {cores} cores busy"
-    return f"make samples cheaper, or try feedline.Cached: workers fill every core; {_DOCTOR}"
+    return f"{_CHEAPER}: workers fill every core; {_DOCTOR}"
 
 
 def summary(stats: Stats) -> str:

@@ -87,6 +87,17 @@ def test_unmodified_script_with_its_own_step(tmp_path):
     assert not os.path.exists("checkpoint")
 
 
+def test_a_script_that_loops_with_epochs(tmp_path, capfd):
+    (tmp_path / "ahead.py").write_text(
+        "import feedline, train\n"
+        "for _, batches in feedline.DataLoader(train.dataset, 4, num_workers=1).epochs(1000):\n"
+        "    for batch in batches: train.step(len(batches))\n"
+    )
+    assert main(["doctor", "--seconds", "3", "--json", "--", "ahead.py"]) == 0
+    roles = [loop["role"] for loop in json.loads(capfd.readouterr().out)["loops"]]
+    assert roles[:2] == ["preloaded", "yours"]
+
+
 def test_script_that_ends_early_is_examined_without_its_step(capfd):
     assert main(["doctor", "--seconds", "1.5", "--", "train.py", "brief"]) == 0
     assert "The script ended before every loop was timed" in capfd.readouterr().out

@@ -84,3 +84,13 @@ def test_set_epoch_with_another_number_is_an_error():
         assert flat(batches) == list(reference)
     sampler.set_epoch(9)
     assert sampler.epoch == 9
+
+
+def test_epochs_that_a_look_or_an_earlier_loop_has_used_up_are_mentioned(caplog):
+    loader = feedline.DataLoader(range(8), 2)
+    next(iter(loader))
+    assert [(epoch, len(list(batches))) for epoch, batches in loader.epochs(2)] == [(1, 4)]
+    assert list(loader.epochs(2)) == []
+    look, earlier_loop = caplog.messages
+    assert "loader.set_epoch(0)" in look
+    assert "yields nothing" in earlier_loop

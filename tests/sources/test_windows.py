@@ -163,6 +163,8 @@ EPISODES = np.zeros((3, 8))
     ("source", "length", "options", "message"),
     [
         (EPISODES, 9, {}, r"no window of length 9 fits.*\[8\]"),
+        (np.zeros((50, 8)), 4, {}, "axis=0 if that is time and features"),
+        (Subset(ArrayDataset(np.zeros((9, 2))), [0]), 2, {"lengths": [4, 5]}, "of the windows"),
         (EPISODES, 0, {}, "length must be positive"),
         (EPISODES, 2, {"stride": (1, 2)}, "as many numbers"),
         (EPISODES, 2, {"count": 3}, "needs random=True"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import site
 import sys
 import sysconfig
 import traceback
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = tuple(path + os.sep for path in (*site.getsitepackages(), site.getusersitepackages()))
+_INSTALLED = {"site-packages", "dist-packages"}
 _TORCH = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
 _TRACE_LINE = re.compile(r'File "(.*)", line (\d+)')
 _LONGEST_MESSAGE = 300
@@ -34,7 +33,7 @@ def _ownership(file: str) -> int:
     """2 for the user's code, 1 for a library that may hold their dataset, 0 for plumbing."""
     if file.startswith((_OURS, _TORCH, "<frozen", "<built-in", "<thread")):
         return 0
-    if file.startswith(_INSTALLED):
+    if _INSTALLED.intersection(file.split(os.sep)):
         return 1
     return 0 if file.startswith(_STANDARD) else 2
 

@@ -102,7 +102,8 @@ def _code(evidence: Evidence) -> str | None:
     size = evidence.subject.batching.get("batch_size")
     arguments = ["dataset", *([f"batch_size={size}"] if size else [])]
     arguments.append(f"num_workers={json.dumps(setting.workers)}")
-    return f"loader = {loader}.DataLoader({', '.join(arguments)}, ...)"
+    unchanged = "  # As it is now." if setting == evidence.subject.setting else ""
+    return f"loader = {loader}.DataLoader({', '.join(arguments)}, ...){unchanged}"
 
 
 def _verdict(evidence: Evidence, findings: list[Finding]) -> str:
@@ -111,6 +112,8 @@ def _verdict(evidence: Evidence, findings: list[Finding]) -> str:
     if evidence.step_bound:
         return "Your loop does not wait for data: the step is the bottleneck."
     if (ceiling := evidence.ceiling) is not None:
+        if not findings:
+            return "Your loop was slower than on preloaded batches, though loading costs little."
         return (
             f"Loading takes {1 - 1 / ceiling:.0%} of your loop's time, so the loop could be up to "
             f"{ceiling:.1f} times as fast: {findings[0].title}."
@@ -151,9 +154,14 @@ def _caveats(evidence: Evidence) -> Iterator[str]:
     if tuned and not evidence.subject.options.seeded:
         yield '"auto" selects seeded mode, whose order and random draws differ from torch\'s.'
     if not evidence.survey.exact_lines:
-        yield "py-spy could not attach, so an operator's time may show on the line after it."
-    if evidence.survey.crowded > _CROWDED:
-        yield "Other programs were using the cores, so these figures are noisy."
+        yield (
+            "py-spy is missing or may not attach here, so an operator's time may show on the line "
+            "after it."
+        )
+    fastest_s = min((loop.batch_s for loop in evidence.loops.values()), default=math.inf)
+    beats_preloaded = evidence.preloaded and evidence.preloaded.batch_s > NOTICEABLE * fastest_s
+    if evidence.survey.crowded > _CROWDED or beats_preloaded:
+        yield "Other programs seem to be using the cores, so these figures are noisy. Run it again."
 
 
 def report_on(evidence: Evidence, findings: list[Finding], seconds: float) -> Report:

@@ -21,6 +21,7 @@ from feedline.doctor.errors import DiagnosisError, NoMoreSteps, Stuck, hang
 from feedline.doctor.experiment import Experiment
 from feedline.doctor.report import Report
 from feedline.doctor.subject import Subject
+from feedline.engine.engine import Engine
 from feedline.integrations.script import run_script
 
 # A script that takes no more batches than this is having a look, not training.
@@ -48,10 +49,13 @@ class _Takeover:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         DataLoader.__iter__ = lambda loader: self._iterate(loader)  # type: ignore[method-assign]
+        stock_epochs = Engine.epochs
+        Engine.epochs = lambda _, loader, options, stop: _plain_epochs(loader, stop)  # type: ignore[method-assign, assignment, return-value]
         try:
             yield
         finally:
             DataLoader.__iter__ = self._stock_iter  # type: ignore[method-assign]
+            Engine.epochs = stock_epochs  # type: ignore[method-assign]
 
     def finish(self, carry_on: bool) -> None:
         """After the script: do without its step whatever is left to do, or give up."""
@@ -125,6 +129,12 @@ class _Takeover:
         except DiagnosisError as error:
             self.error = error
         raise _Over
+
+
+def _plain_epochs(loader: Any, stop: int) -> Iterator[tuple[int, Any]]:
+    """`loader.epochs()` as the plain loop that it is most like, which we can take over."""
+    vars(loader)["persistent_workers"] = loader.num_workers > 0  # torch forbids setting it.
+    return zip(range(loader.epoch, stop), itertools.repeat(loader))
 
 
 def _length(loader: DataLoader[Any]) -> int:

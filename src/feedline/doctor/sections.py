@@ -33,7 +33,7 @@ def _loops(report: Report) -> Section:
     return Section(
         "loops",
         "The loop with your step",
-        f"Faster loading can make this loop at most {report.ceiling:.2f} times as fast.",
+        f"Faster loading can make this loop at most {report.ceiling:.3g} times as fast.",
         ("batches", ">samples/s", ">per batch", ">waiting"),
         [
             (

@@ -25,6 +25,7 @@ from feedline.options import Options
 from feedline.plan import checkpoint, epoch_calls, ranks, samplers
 from feedline.plan.schedule import Schedule
 from feedline.random_state import Generators, draw_seed, global_streams
+from feedline.stats import logger
 
 
 def needs_torch_iterator(loader: DataLoader[Any]) -> bool:
@@ -32,6 +33,19 @@ def needs_torch_iterator(loader: DataLoader[Any]) -> bool:
     return isinstance(loader.dataset, (IterDataPipe, MapDataPipe)) or not (
         context is None or type(context).__module__ == multiprocessing.context.__name__
     )
+
+
+def _mention_missed_epochs(schedule: Schedule, stop: int) -> None:
+    last = schedule.cursor
+    if last is not None and not last.finished and last.delivered <= 1:
+        logger.warning(
+            "Feedline: epochs() starts at epoch %d, because an earlier iter(loader) began epoch "
+            "%d. To run that one too, first call loader.set_epoch(%d), or load the state again.",
+            *(schedule.epoch, last.epoch, last.epoch),
+        )
+    elif last is not None and schedule.epoch >= stop:
+        message = "Feedline: epochs(%d) yields nothing, because loader.epoch is already %d."
+        logger.warning(message, stop, schedule.epoch)
 
 
 class LoaderIterator(EpochIterator):
@@ -137,6 +151,7 @@ class Engine:
             raise ValueError("epochs() is not available for DataPipes and custom contexts")
         self.find_place(loader, options)
         self.schedule.fixed = None
+        _mention_missed_epochs(self.schedule, stop)
         session = self.session(loader, options, epochs=True)
         return Epochs(loader, session, self.schedule, self.resources.stats, operator.index(stop))
 

@@ -7,6 +7,7 @@ import os
 import weakref
 from typing import Any
 
+from feedline.engine.seeded_local_feed import Habits
 from feedline.engine.stream_feed import RepeatCheck
 from feedline.stats import Stats
 from feedline.transport.arena import Arena
@@ -23,6 +24,7 @@ class Resources:
         self.arena = Arena()
         self.recovery = Recovery(self.stats)
         self.placement = Placement()
+        self.habits = Habits()
         self.repeat_check = RepeatCheck()
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle_crews: list[Crew] = []

@@ -11,9 +11,11 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.engine.feed import Feed
-from feedline.engine.in_process import LazyFeed, LocalStreamFeed, SeededLocalFeed
+from feedline.engine.lazy_feed import LazyFeed
+from feedline.engine.local_stream_feed import LocalStreamFeed
 from feedline.engine.map_feeds import MatchingFeed, SeededFeed
 from feedline.engine.resources import Resources
+from feedline.engine.seeded_local_feed import SeededLocalFeed
 from feedline.engine.staff import Staff
 from feedline.engine.stages import stage_for
 from feedline.engine.stream_feed import StreamFeed
@@ -24,7 +26,7 @@ from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.stock_datasets import epoch_listeners
 from feedline.fetch.stream_fetcher import StreamFetcher
 from feedline.fetch.work import Recipe
-from feedline.object_search import shares_state
+from feedline.object_search import locate_generators, shares_state
 from feedline.options import Options
 from feedline.plan import epoch_calls, samplers
 from feedline.plan.orders import Order
@@ -160,8 +162,10 @@ class Session:
             epoch=cursor.epoch,
             threads=self._options.threads,
             skip_errors=self._options.on_error == "skip",
-            twins={} if self._seed is None else twin_salts(loader.dataset, loader.collate_fn),
         )
+        if recipe.seeded and self._workers:
+            owned = locate_generators(loader.dataset, loader.collate_fn)
+            recipe = dataclasses.replace(recipe, twins=twin_salts(owned))
         return recipe if self.stage is None else self.stage.prepare(recipe)
 
     def _splits_by_rank(self, loader: DataLoader[Any]) -> bool:
@@ -182,6 +186,11 @@ class Session:
         feed.open()
         return feed
 
+    def _local_feed(self, fetcher: MapFetcher, order: Order) -> Feed:
+        if fetcher.recipe.threads > 1 or (fetcher.recipe.seeded and not fetcher.pure):
+            return SeededLocalFeed(fetcher, order, self._tally, self._resources.habits)
+        return LazyFeed(fetcher, order, self._tally)
+
     def _map_feed(self, order: Order) -> Feed:
         recipe, options, staff = self._recipe, self._options, self.staff
         assert recipe is not None
@@ -190,10 +199,8 @@ class Session:
             self._fetcher.close()
         fetcher = self._fetcher = make_fetcher(recipe)
         assert isinstance(fetcher, MapFetcher)
-        seeding = recipe.threads > 1 or (recipe.seeded and not fetcher.pure)
-        in_process = SeededLocalFeed if seeding else LazyFeed
         if not self._workers:
-            return in_process(fetcher, order, self._tally)
+            return self._local_feed(fetcher, order)
         if not recipe.seeded:
             line, order.told = staff.hire(recipe, self._workers), staff.told
             # After a `break`, kept workers would show how far they had got.
@@ -210,7 +217,7 @@ class Session:
         wants_workers = recipe.worker_init_fn or self._timeout_s or fetcher.runs_user_code
         if wants_workers or not (options.auto and divisible):
             return on_workers()
-        local = in_process(fetcher, order, self._tally)
+        local = self._local_feed(fetcher, order)
         return TrialFeed(order, local, on_workers, self._resources.placement, self._tally.stats)
 
     def close(self, completed: bool = False) -> None:

@@ -91,7 +91,7 @@ class Fetcher:
                     return self.finish(batch)
                 return batch
             batch = self.recipe.collate_fn(samples)
-            return self.batch_transform(batch) if self.batch_transform else batch
+            return self._transformed(batch) if self.batch_transform else batch
         except Exception as error:
             return self.collation_failure(error, keys)
         finally:
@@ -100,8 +100,14 @@ class Fetcher:
 
     def finish(self, raw: Any) -> Any:
         if self.batch_transform:
-            return self.batch_transform(to_tensors(raw))
+            return self._transformed(to_tensors(raw))
         return Raw(raw) if self.in_worker else to_tensors(raw)
+
+    def _transformed(self, batch: Any) -> Any:
+        assert self.batch_transform is not None
+        if (result := self.batch_transform(batch)) is None:
+            raise TypeError("batch_transform returned None, but must return the batch")
+        return result
 
     def collation_failure(self, error: Exception, keys: Any) -> Failure:
         return Failure(error, f"collating the indices {describe(keys)}")

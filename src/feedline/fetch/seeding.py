@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from feedline.fetch.work import Recipe
 from feedline.object_search import Blanks, locate_generators
 from feedline.protocol import Indices
-from feedline.random_state import Generators, global_streams, mix, streams_of
+from feedline.random_state import Generators, global_streams, mix, streams_of, twin_salts
 from feedline.sample_rng import current
 
 # Seeding a slower sample costs under 4%, which is not worth fetching any sample twice.
@@ -73,7 +73,7 @@ class Seeder:
     """Seeds the global generators, the dataset's and the `collate_fn`'s, and `feedline.rng()`."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self._twins = recipe, recipe.twins
         self._owned: dict[int, Any] = {}
         self.generators = Generators(global_streams())
         self._adopt()
@@ -94,8 +94,10 @@ class Seeder:
         """Returns whether any generator is new."""
         recipe, before, self._blanks = self._recipe, self._owned, Blanks()
         owned = locate_generators(recipe.dataset, recipe.collate_fn, blanks=self._blanks)
+        if self._twins is None:
+            self._twins = twin_salts(owned)
         if owned or before:
-            own = streams_of(owned.values(), [recipe.twins.get(way, way) for way in owned])
+            own = streams_of(owned.values(), [self._twins.get(way, way) for way in owned])
             self._owned, self.generators = owned, Generators(global_streams() + own)
         return not owned.keys() <= before.keys()
 

@@ -30,8 +30,8 @@ class Recipe:
     epoch: int
     threads: int = 1
     skip_errors: bool = False
-    #: From `twin_salts`, in seeded mode.
-    twins: Mapping[int, int] = field(default_factory=dict)
+    #: For workers, `twin_salts` as it was before any `worker_init_fn`.
+    twins: Mapping[int, int] | None = None
     #: Whether the trainer finishes `protocol.Scaled` columns.
     scales_late: bool = False
 

@@ -19,7 +19,8 @@ def run_script(argv: Sequence[str], module: bool = False) -> int:
     """
     target = argv[0]
     if not module and not os.path.exists(target):
-        print(f"feedline: cannot open {target!r}: no such file", file=sys.stderr)
+        hint = f". Leave out {target!r}" if target.startswith("python") else ""
+        print(f"feedline: cannot open {target!r}: no such file{hint}", file=sys.stderr)
         return _CANNOT_OPEN
     own_argv, own_path = sys.argv, sys.path[:]
     sys.argv = list(argv)

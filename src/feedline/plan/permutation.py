@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -14,12 +15,22 @@ _LARGEST_STORED = 1 << 20
 _ROUNDS = 6
 
 
+class _Legacy(threading.local):
+    """NumPy promises never to change this generator's streams. It is slow to make."""
+
+    def __init__(self) -> None:
+        self.generator = np.random.RandomState(0)
+
+
+_legacy = _Legacy()
+
+
 def shuffle(length: int, seed: int, epoch: int) -> Callable[[Indices], Indices]:
     """A function from positions to indices that permutes `range(length)`."""
     key = mix(seed, epoch, length)
     if length <= _LARGEST_STORED:
-        # NumPy promises never to change this class's streams.
-        return np.random.RandomState([key >> 32, key & 0xFFFFFFFF]).permutation(length).take
+        _legacy.generator.seed([key >> 32, key & 0xFFFFFFFF])
+        return _legacy.generator.permutation(length).take
     side = math.isqrt(length - 1) + 1
     keys = [np.uint64(mix(key, number)) for number in range(_ROUNDS)]
 

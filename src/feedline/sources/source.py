@@ -34,7 +34,7 @@ class Transformable(BatchSource):
             if given is not None and not callable(given):
                 raise TypeError(
                     f"{name} must be a function, not a {type(given).__name__}. "
-                    "Several fields go in one tuple or dict, as in `(x, y)`."
+                    "Several transforms go in a Compose, and several fields in one tuple or dict."
                 )
         self.transform = transform
         self.batch_transform = batch_transform

@@ -66,7 +66,8 @@ class Monitor:
             return None
         busy_s = max(cost.busy_s - cost.runnable_s, min(cost.cpu_s, cost.busy_s))
         waited_s = min(self.waited_s, seconds)
-        seen = Measurement(now, seconds, waited_s, self.delivered, cost.batches, busy_s, cost.cpu_s)
+        work = (cost.batches, busy_s, cost.cpu_s, cost.busy_s - busy_s)
+        seen = Measurement(now, seconds, waited_s, self.delivered, *work)
         cores = pool.remote_cores()
         limits = self._local_limits(workers) if cores is None else Limits(cores, cores)
         self.tuning = decide(before, seen, limits)

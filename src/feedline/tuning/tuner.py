@@ -27,6 +27,8 @@ class Measurement:
     #: The workers' time on the loaded batches, without their waiting for a core.
     busy_s: float
     cpu_s: float
+    #: Their waiting for a core.
+    runnable_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,8 @@ def decide(state: Tuning, seen: Measurement, limits: Limits) -> Tuning:
         return replace(state, workers=useful, reason=f"workers compete for {limits.cores} cores")
     if waiting <= _WAITING and needed < workers:
         return replace(state, workers=max(1, needed), reason=f"fewer keep up: {costs}")
-    idle = seen.busy_s < 0.7 * min(workers, useful) * seen.seconds
+    idle = seen.busy_s + seen.runnable_s < 0.7 * min(workers, useful) * seen.seconds
     if waiting > 5 * _WAITING and idle and seen.delivered and state.depth < _DEEPEST:
-        reason = f"the loop waits {waiting:.0%} of the time while workers idle: batches are uneven"
+        reason = f"prefetching deeper, as the loop waits {waiting:.0%} of the time and workers idle"
         return replace(state, depth=2 * state.depth, reason=reason)
     return state

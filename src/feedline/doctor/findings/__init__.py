@@ -17,11 +17,13 @@ def examine(evidence: Evidence) -> list[Finding]:
     found = [finding for rule in rules for finding in rule(evidence)]
     if all(finding.harmful for finding in found):
         found += loop.unexplained_wait(evidence)
-    if (ceiling := evidence.ceiling) is not None:
-        found = [
-            dataclasses.replace(f, gain=None if evidence.step_bound else min(f.gain, ceiling))
-            if f.gain
-            else f
-            for f in found
-        ]
-    return sorted(found, key=lambda finding: (not finding.harmful, -(finding.gain or 0)))
+    # Ranked before the gains are capped, which would make a minor cause tie with the main one.
+    found.sort(key=lambda finding: (not finding.harmful, -(finding.gain or 0)))
+    if (ceiling := evidence.ceiling) is None:
+        return found
+    return [
+        dataclasses.replace(f, gain=None if evidence.step_bound else min(f.gain, ceiling))
+        if f.gain
+        else f
+        for f in found
+    ]

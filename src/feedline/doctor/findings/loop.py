@@ -175,7 +175,10 @@ def better_setting(evidence: Evidence) -> Iterator[Finding]:
 def unexplained_wait(evidence: Evidence) -> Iterator[Finding]:
     """For a loop that loading slows, when no rule has named a cause."""
     survey = evidence.survey
-    if evidence.ceiling is not None and not evidence.step_bound:
+    if evidence.real is None or evidence.ceiling is None or evidence.step_bound:
+        return
+    # Cheap samples cannot be why the loop was slower. That is the machine's noise.
+    if survey.batch_s > evidence.real.batch_s * (1 - 1 / NOTICEABLE) / 2:
         yield Finding(
             "costly-samples",
             "loading cannot keep up with the step",

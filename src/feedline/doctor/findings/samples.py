@@ -102,8 +102,9 @@ def hdf5_chunks(evidence: Evidence) -> Iterator[Finding]:
             f"{read.name} has chunks of {read.chunks}, so reading {counted(read.rows, 'row')} "
             f"reads and decodes {read.chunks[0]:,}, which takes "
             f"{format_seconds(statistics.median(call.seconds for call in calls))}.",
-            "Use feedline.HDF5Dataset with sampler=feedline.BlockShuffleSampler(dataset), which "
-            f"decodes each chunk once, or write the file with chunks={(1, *read.chunks[1:])}.",
+            "Use feedline.HDF5Dataset, which decodes each chunk once (inside feedline.Windows for "
+            "slices, and with feedline.BlockShuffleSampler if the data exceeds memory), or write "
+            f"the file with chunks={(1, *read.chunks[1:])}.",
             _place(calls),
             _gain(survey, calls),
         )
@@ -117,8 +118,8 @@ def huge_pictures(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "huge-pictures",
             "huge pictures are decoded for a small output",
-            f"A sample decodes {decoded / 1e6:.3g} megapixels and keeps "
-            f"{survey.sample_pixels / 1e6:.2g}.",
+            f"A sample decodes {decoded / 1e6:.3g} megapixels, "
+            f"{decoded / survey.sample_pixels:,.0f} times what it keeps.",
             "Use feedline.ImageFolder or feedline.ImageDataset, which decode a JPEG at a reduced "
             "scale and can keep the result (cache=True), or store smaller copies.",
             _place(calls),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,8 @@ class HDF5Dataset(FieldSource):
 
 def _find_files(files: Path | Iterable[Path]) -> list[str]:
     found: list[str] = []
-    for given in [files] if isinstance(files, (str, os.PathLike)) else files:
+    # An open file is a mapping, and would pass for a list of its datasets' names.
+    for given in [files] if isinstance(files, (str, os.PathLike, Mapping)) else files:
         if not isinstance(given, (str, os.PathLike)):
             raise TypeError("files must be a path, a glob or a list of paths, not an open file")
         path = os.path.expanduser(given)

@@ -37,7 +37,7 @@ class NpyDataset(FieldSource):
         batch_transform: Transform | None = None,
     ) -> None:
         super().__init__(transform, batch_transform)
-        layout = Layout(fields)
+        layout = Layout(tuple(fields) if isinstance(fields, list) else fields)
         leaves = layout.take_leaves()
         paths = {name: _path(name, leaf) for name, leaf in leaves if not isinstance(leaf, Marker)}
         listings = _list_folders({name: p for name, p in paths.items() if os.path.isdir(p)})

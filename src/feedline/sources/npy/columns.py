@@ -16,11 +16,13 @@ from feedline.sources.column import Column, is_tensor_dtype, native, stack_shape
 from feedline.sources.data_files import ColdWatch, raw_file
 from feedline.sources.file_columns import FlatColumn
 from feedline.sources.npy.header import Header, read_header
-from feedline.sources.runs import Shape
+from feedline.sources.runs import Shape, box_slices
 from feedline.system import mapped
 from feedline.system.files import READ_ONLY, opener_in, read_into, read_parts
 
 _OPEN_COST_IN_READS = 2
+# Reading so small a file whole is quicker than mapping it for a slice.
+_READ_WHOLE_BYTES = 512 << 10
 _MOST_KNOWN_HEADERS = 2048
 
 
@@ -150,12 +152,22 @@ class FolderColumn(Column):
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
         for boxes, (row, *corner) in zip(out.reshape(-1, *size), corners.tolist(), strict=True):
             for step in range(size[0]):
-                path = self._path(row + step)
-                file = file_column(self.name, path, as_one_row=True)
-                fits = len(file.shape) == len(corner) and all(
-                    start + n <= extent
-                    for start, n, extent in zip(corner, size[1:], file.shape, strict=True)
-                )
-                if not fits or file.dtype != self.dtype:
-                    raise OSError(f"{path!r} has changed since the dataset was made; make it again")
-                file.read_boxes(np.array([[0, *corner]]), (1, *size[1:]), boxes[step : step + 1])
+                self._read_box(row + step, corner, boxes[step : step + 1])
+
+    def _read_box(self, row: int, corner: list[int], out: NDArray[Any]) -> None:
+        path, small = self._path(row), self.row_bytes < _READ_WHOLE_BYTES
+        stored: Any = (
+            self.rows(np.array([row]))[0]
+            if small
+            else file_column(self.name, path, as_one_row=True)
+        )
+        fits = len(stored.shape) == len(corner) and all(
+            start + n <= extent
+            for start, n, extent in zip(corner, out.shape[1:], stored.shape, strict=True)
+        )
+        if not fits or stored.dtype != self.dtype:
+            raise OSError(f"{path!r} has changed since the dataset was made; make it again")
+        if small:
+            out[0] = stored[box_slices(corner, out.shape[1:])]
+        else:
+            stored.read_boxes(np.array([[0, *corner]]), out.shape, out)

@@ -20,6 +20,7 @@ from feedline.sources.runs import Shape
 from feedline.sources.source import FieldSource, Source, Transform
 from feedline.sources.windows import sequences
 from feedline.sources.windows.grid import WindowGrid
+from feedline.stats import logger
 
 __all__ = ["Windows"]
 
@@ -60,7 +61,8 @@ class Windows(FieldSource):
         cut = _choose(source, fields)
         true_lengths = None if lengths is None else _integers(lengths)
         if axis is None:
-            hint = true_lengths if chosen_rows is None else None
+            end_to_end = true_lengths is not None and true_lengths.sum() == len(source)
+            hint = true_lengths if chosen_rows is None or end_to_end else None
             axis = sequences.infer_axis(cut, len(size), hint, fields is not None)
         axes = {column: sequences.axis_of(column, axis, len(size)) for column in cut}
         across_rows = 0 in axes.values()
@@ -86,6 +88,9 @@ class Windows(FieldSource):
                 f"longest sequence has {extents.max(axis=0, initial=0).tolist()} steps"
                 + (". Pass axis=0 for windows that run across samples." if axis else "")
             )
+        if (unfit := int((extents < size).any(axis=1).sum())) > len(extents) / 2:
+            message = "Feedline: %d of %d sequences are too short for a window of %s, and go unused"
+            logger.warning(message, unfit, len(extents), length)
         self._random = random
         if random:
             self._grid.ration(None if count is None else _positive("count", count)[0])
@@ -220,7 +225,10 @@ def _positive(name: str, given: Any) -> Shape:
 def _integers(lengths: ArrayLike) -> Indices:
     array = np.asarray(lengths)
     if array.ndim != 1 or array.dtype.kind not in "iu" or (array < 0).any():
-        raise ValueError("lengths must be a list of whole numbers, none of them negative")
+        raise ValueError(
+            "lengths must be a list of whole numbers, none of them negative. Read stored ones "
+            'first, as in h5py.File(path)["lengths"][:].'
+        )
     return array.astype(np.int64)
 
 

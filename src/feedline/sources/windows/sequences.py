@@ -24,6 +24,12 @@ def infer_axis(cut: list[Column], rank: int, lengths: Indices | None, chosen: bo
             f"the samples have more axes than the window's {rank}. Pass axis=1 to cut the first "
             f"ones (channels last), or axis=-{rank} to cut the last (channels first)."
         )
+    first = cut[0]
+    if set(ranks) == {1} and first.dtype.kind == "f" and first.length > first.shape[0]:
+        raise ValueError(
+            f"{first.name} has shape {(first.length, *first.shape)}. Pass axis=0 if that is time "
+            "and features, or axis=1 if each row is a sequence."
+        )
     return 0 if min(ranks) < rank else 1
 
 
