@@ -11,5 +11,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# torch's loader, the oracle, cannot pickle the tests' lambdas. Other methods are asked for by name.
+multiprocessing.set_start_method("fork", force=True)
 # Without it, each worker would spend seconds on importing torch.
 multiprocessing.set_forkserver_preload(["feedline"])

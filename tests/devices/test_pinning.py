@@ -17,7 +17,7 @@ def pinned(monkeypatch):
     """Each pinned tensor by address. Like torch's allocator, this keeps it while a copy runs."""
     blocks = {}
 
-    def pin_memory(tensor):
+    def pin_memory(tensor, device=None):
         copy = tensor.clone()
         blocks[copy.data_ptr()] = copy
         return copy

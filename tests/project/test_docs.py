@@ -1,5 +1,6 @@
 """The docs' examples run, and their links and signatures are true."""
 
+import importlib.util
 import inspect
 import re
 
@@ -22,6 +23,8 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name_of)
 def test_examples_run_in_order(page, tmp_path):
+    if page.name == "frameworks.md" and not importlib.util.find_spec("lightning"):
+        pytest.skip("needs the frameworks")
     # They are written as in a notebook, with no guard for `__main__`.
     opening = "import multiprocessing; multiprocessing.set_start_method('fork')"
     output = run_script(tmp_path, "\n".join([opening, *examples(page), "print('the end')"]))

@@ -176,7 +176,7 @@ def test_bad_fields(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"field 1.*no file or folder"):
         NpyDataset((tmp_path, tmp_path / "absent"))
     with pytest.raises(TypeError, match="is a list"):
-        NpyDataset([tmp_path])
+        NpyDataset({"x": [tmp_path]})
     with pytest.raises(ValueError, match=r"a\.npy.* has 2 samples.*b\.npy.* has 1"):
         NpyDataset((save(tmp_path / "a.npy", [1, 2]), save(tmp_path / "b.npy", [1])))
     with pytest.raises(ValueError, match="single value"):
