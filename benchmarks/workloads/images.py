@@ -225,8 +225,8 @@ def listing(classes=200, files=1000):
 
 
 WORKLOADS = {
-    "medium": lambda: race((500, 375), 2048, 64, ratio=2, cached_ratio=4),
-    "large": lambda: race((4000, 3000), 64, 8, ratio=2, cached_ratio=4),
+    "medium": lambda: race((500, 375), 6144, 64, ratio=2, cached_ratio=4),
+    "large": lambda: race((4000, 3000), 192, 8, ratio=2, cached_ratio=4),
     "evaluation": lambda: race((500, 375), 1024, 64, "evaluation"),
     "randaugment": lambda: race((500, 375), 1024, 64, "randaugment"),
     "png": lambda: race((500, 375), 512, 32, suffix="png"),

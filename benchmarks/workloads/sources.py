@@ -71,8 +71,8 @@ def hdf5_gzip_rows():
 
 
 def hdf5_gzip_uncached():
-    """The same file as if it were larger than the cache, so that each epoch decodes each row."""
-    return hdf5_race([gzip_rows_file()], 64, 2.5, cache_limit="10MB")
+    """Far more rows than the cache holds, so that each epoch decodes each row."""
+    return hdf5_race([gzip_rows_file()] * 5, 64, 2.5, cache_limit="10MB")
 
 
 def hdf5_gzip_auto_chunks():

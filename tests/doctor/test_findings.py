@@ -227,7 +227,7 @@ def seed_alike(worker):
     ],
 )
 def test_draws_that_repeat_across_workers(dataset, init, culprit):
-    report = diagnose(dataset(), num_workers=2, worker_init_fn=init, seconds=BRIEFLY)
+    report = diagnose(dataset(), num_workers=2, worker_init_fn=init, seconds=4)
     assert not any("could not be checked" in note for note in report.notes)
     if culprit is None:
         assert "repeated-draws" not in kinds(report)

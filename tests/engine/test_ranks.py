@@ -144,7 +144,7 @@ def torchrun(folder, script, *arguments):
 def test_real_ranks_agree_on_a_drawn_seed(tmp_path):
     (tmp_path / "ranks.py").write_text(
         """
-import json, torch, feedline
+import json, time, torch, feedline
 
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
@@ -156,6 +156,7 @@ if __name__ == "__main__":
         iter(feedline.DataLoader(range(4), seed=rank, shard=True))
     except ValueError as error:
         json.dump([seen, str(error)], open(f"{rank}.json", "w"))
+    time.sleep(0.5)  # torch 2.6 can deadlock if a group is destroyed right after a collective.
     torch.distributed.destroy_process_group()
 """
     )

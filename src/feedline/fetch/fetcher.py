@@ -76,7 +76,7 @@ class Fetcher:
         """Get ready for the run's epoch. Returns whether the dataset may have changed."""
         self.epoch = run.epoch
         missed, self._told = run.told[self._told :], len(run.told)
-        for epoch in missed:
+        for epoch in missed if self.in_worker else ():
             for dataset in epoch_listeners(self.recipe.dataset):
                 dataset.set_epoch(epoch)
         return bool(missed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+import types
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,10 @@ def reduce_storage(storage: Any) -> Any:
         return torch_private.typed, (torch_private.untyped(storage), storage.dtype)
     if storage.device.type != "cpu" or not storage.nbytes():
         return NotImplemented
-    # Not `.numpy()`, which would forbid resizing the user's tensor for ever.
-    data = np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage))
+    # `.numpy()` would forbid resizing the user's tensor for ever, and NumPy 1's `from_dlpack` is
+    # read-only, which would make each worker copy it.
+    layout = {"data": (storage.data_ptr(), False), "shape": (storage.nbytes(),), "typestr": "|u1"}
+    data = np.asarray(types.SimpleNamespace(__array_interface__=layout, owner=storage))
     return _storage, (pickle.PickleBuffer(data.data),)
 
 
