@@ -120,19 +120,19 @@ def peak_memory():
 
 
 def busy_step(floats):
-    def spin(count):
-        for _ in itertools.repeat(None, count):
-            pass
+    def step():
+        # By CPU time, since a counted loop's speed varies by a third with what ran before it.
+        end = time.thread_time() + 0.005
+        while time.thread_time() < end:
+            for _ in range(100):
+                pass
 
     def measure(loader):
         start = time.perf_counter()
         for _batch in loader:
-            spin(count)
+            step()
         return len(dataset) / (time.perf_counter() - start)
 
-    start = time.perf_counter()
-    spin(2_000_000)
-    count = int(2_000_000 * 0.005 / (time.perf_counter() - start))
     dataset = Blocking(32 * 600, 0, floats)
     preloaded = list(feedline.DataLoader(dataset, 32))
     contenders = {"preloaded": lambda: preloaded} | torch_loaders(dataset, 32, [1])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 
 import numpy as np
+import torch
 
-from feedline.random_state import draw_seed
+from feedline.random_state import mix
 
 
 class _Current(threading.local):
@@ -26,7 +27,15 @@ def rng() -> np.random.Generator:
     torch's global generator, so it follows `torch.manual_seed` and differs between workers.
     """
     if current.key is None:
-        return np.random.default_rng(draw_seed())
+        return np.random.default_rng(draw_integer())
     if current.generator is None:
         current.generator = np.random.default_rng(current.key)
     return current.generator
+
+
+def draw_integer() -> int:
+    """63 random bits that follow the same seeds as `rng()`, at a fraction of its cost."""
+    if current.key is None:
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    current.key = mix(current.key)
+    return current.key >> 1

@@ -138,3 +138,11 @@ def test_the_example_learns():
     result = subprocess.run([sys.executable, script, "--cache"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert max(map(int, re.findall(r"accuracy (\d+)%", result.stdout))) >= 80
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}], ids=["matching", "seeded"])
+def test_cached_refuses_a_fused_flip_that_is_too_rare_to_see(root, options):
+    transform = v2.Compose([v2.RandomHorizontalFlip(1e-9), v2.PILToTensor()])
+    cached = feedline.Cached(feedline.ImageFolder(root, transform))
+    with pytest.raises(ValueError, match="drew random numbers"):
+        list(feedline.DataLoader(cached, 4, **options))

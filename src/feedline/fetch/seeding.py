@@ -125,14 +125,14 @@ class Seeder:
 
     def mark(self) -> None:
         self.peeked = False
-        self._mark = self.generators.fingerprint()
+        self._mark = [current.key, self.generators.fingerprint()]
 
     def untouched(self) -> bool:
         """Whether nothing has used a generator since `mark`."""
         return (
             not self.peeked
             and current.generator is None
-            and self.generators.fingerprint() == self._mark
+            and [current.key, self.generators.fingerprint()] == self._mark
         )
 
     @property

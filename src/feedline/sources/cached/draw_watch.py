@@ -50,11 +50,11 @@ class DrawWatch:
 
     def _watched(self, index: int, generators: Generators) -> tuple[Any, bool]:
         """The sample, and whether a generator moved meanwhile."""
-        before = generators.fingerprint()
+        before, key = generators.fingerprint(), current.key
         outer, current.generator = current.generator, None
         try:
             sample = self._dataset[index]
-            if current.generator is not None:
+            if current.generator is not None or current.key != key:
                 raise _refusal(index, "drew random numbers")
         finally:
             current.generator = outer

@@ -7,6 +7,7 @@ edited in place takes effect.
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.sample_rng import rng
+from feedline.sample_rng import draw_integer
 from feedline.sources.images import geometry
 from feedline.sources.images.conversion import (
     FOLDS,
@@ -154,7 +155,7 @@ class Pipeline:
 
     def cut(self, views: geometry.Views) -> Fields:
         """Run the head, which is our code alone."""
-        draw = rng().random if self._is_random else float
+        draw = random.Random(draw_integer()).random if self._is_random else float
         for step in self.steps:
             step.apply(views, draw)
         return Fields(map(self._leave_head, views))

@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 
 from feedline.protocol import BatchContext, Indices
 from feedline.random_state import mix
-from feedline.sample_rng import current
+from feedline.sample_rng import draw_integer
 from feedline.sources.arrays import ArrayDataset
 from feedline.sources.column import Blocks, Column
 from feedline.sources.runs import Shape
@@ -122,33 +122,19 @@ class Windows(FieldSource):
         draws = None
         if self._random:
             if (seeds := context.seeds()) is None:
-                draws = _torch_draws(len(indices)).numpy()
+                draws = torch.empty(len(indices), dtype=torch.int64, device="cpu").random_().numpy()
             else:
-                draws = (mix(seeds) >> 1).view(np.int64)  # As `_next_key` does for one.
+                draws = (mix(seeds) >> 1).view(np.int64)  # As `draw_integer` does for one.
         return super()._raw_batch(self._grid.places(indices, draws), context)
 
     def _raw_sample(self, index: Any) -> Any:
-        draw = None
-        if self._random and (draw := _next_key()) is None:
-            draw = int(_torch_draws(1))
+        draw = draw_integer() if self._random else None
         return self._read_sample(self._grid.place(index, draw))
 
     def _raw_samples(self, indices: Indices) -> Iterator[Any]:
         if self._random:  # Each draw belongs to the sample that is current at that moment.
             return map(self._raw_sample, indices.tolist())
         return super()._raw_samples(self._grid.places(indices))
-
-
-def _next_key() -> int | None:
-    """A random number from the current sample's seed, which costs far less than `rng()` does."""
-    if current.key is None:
-        return None
-    current.key = mix(current.key)  # So that a second window of one sample differs.
-    return current.key >> 1
-
-
-def _torch_draws(count: int) -> torch.Tensor:
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_()
 
 
 class _CutColumn(Column):
