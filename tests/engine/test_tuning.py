@@ -72,6 +72,17 @@ def test_auto_grows_for_blocked_samples_with_no_extra_reads_and_remembers(tmp_pa
     )
 
 
+def test_a_pause_for_validation_costs_no_workers(monkeypatch):
+    monkeypatch.setattr("feedline.tuning.monitor.cores_per_rank", lambda: 2)
+    monkeypatch.setattr("feedline.tuning.monitor._MOST_WORKERS", 2)
+    dataset = Items(100, lambda index: time.sleep(0.004) or index)
+    loader = feedline.DataLoader(dataset, 2, num_workers="auto")
+    for number, _ in enumerate(loader):
+        if number == 3:
+            time.sleep(1.5)
+    assert [decision.reason for decision in loader.stats.decisions if decision.workers < 2] == []
+
+
 class Source(feedline.BatchSource):
     pure = True
 

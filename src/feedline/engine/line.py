@@ -48,8 +48,6 @@ class Line:
         self.in_flight = self.at_work = 0
         self._warned = False
         tally.stats.workers = pool.size
-        if monitor is not None:
-            monitor.restart()
 
     def room(self) -> int:
         """How many more batches the memory limit allows; one at least when none is in flight."""

@@ -53,6 +53,8 @@ class Staff:
             self.line = Line(
                 pool, self._tally, limit, blind_batches, self._timeout_s, monitor, self._stage
             )
+        if self.line.monitor is not None and not self.line.in_flight:
+            self.line.monitor.restart()  # The time between epochs is no step.
         return self.line
 
     def replace(self, recipe: Recipe) -> None:

@@ -13,6 +13,7 @@ from feedline.workers.interface import Pool
 
 _FIRST_INTERVAL_S = 0.03
 _LONGEST_INTERVAL_S = 1.0
+_SHORTEST_PAUSE_S = 0.1
 _FIRST_WORKERS = 4
 _MOST_WORKERS = 64
 _DESCRIPTORS_PER_WORKER = 8
@@ -39,6 +40,7 @@ class Monitor:
         self._cores = cores_per_rank()
         self._interval_s = _FIRST_INTERVAL_S
         self._worker_bytes = _SMALLEST_WORKER_BYTES
+        self._paused_before = False
         self.restart()
 
     def restart(self) -> None:
@@ -46,6 +48,8 @@ class Monitor:
         self._cost = Cost()
         self._tasks = 0
         self.waited_s = 0.0
+        #: The loop's own time in this interval, and the longest stretch of it.
+        self._stepped_s = self._longest_step_s = 0.0
         self.delivered = 0
 
     def note(self, cost: Cost, span: tuple[float, float]) -> None:
@@ -60,9 +64,18 @@ class Monitor:
             return None
         now, cost, before = perf_counter(), self._cost, self.tuning
         seconds, workers = now - self._began, pool.size
+        step_s = seconds - self.waited_s - self._stepped_s
+        self._stepped_s += step_s
+        self._longest_step_s = max(self._longest_step_s, step_s)
         # Tasks that straddle the interval's ends distort a rate unless there are many.
         tasks = workers * (1 if self._interval_s == _FIRST_INTERVAL_S else 4)
         if seconds < self._interval_s or self._tasks < tasks or not cost.batches:
+            return None
+        # Validation or a checkpoint says nothing of the loop's pace, unless it keeps coming.
+        paused = self._longest_step_s > max(seconds / 2, _SHORTEST_PAUSE_S)
+        ignored, self._paused_before = paused and not self._paused_before, paused
+        if ignored:
+            self.restart()
             return None
         busy_s = max(cost.busy_s - cost.runnable_s, min(cost.cpu_s, cost.busy_s))
         waited_s = min(self.waited_s, seconds)
