@@ -97,7 +97,7 @@ def test_pixels_stay_within_two_levels_of_pillows(photos, monkeypatch, size, cac
     ours, theirs = both(photos, cache=cache)
     ours.transform = v1.RandomResizedCrop(size)
     for index, (whole, _) in enumerate(theirs):
-        for seed in range(12):
+        for seed in range(30):
             picture = seeded(ours, index, seed)[0]
             left, top, width, height = crops[-1]
             expected = v1.functional.resized_crop(whole, top, left, height, width, (size, size))

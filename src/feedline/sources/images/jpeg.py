@@ -16,7 +16,7 @@ from feedline.sources.images.picture import Info, Picture, Pixels, Raster, from_
 # Each reduction, and the shrinking that allows it. The margin leaves the last step to a proper
 # filter: without it, detailed photographs differ from Pillow's by a mean of up to 5/255.
 # libjpeg-turbo's other scales have no SIMD code, and are slower than the full size.
-_REDUCTIONS = ((8, 16), (4, 6), (2, 3))
+_REDUCTIONS = ((8, 20), (4, 8), (2, 3.5))
 # Below this, several scales round to one size, and a scale can only be asked for by its size.
 _NARROWEST_REDUCED = 64
 # Chroma is interpolated between rows, so the last decoded rows differ from a whole picture's.
