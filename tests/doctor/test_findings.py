@@ -288,9 +288,15 @@ class Computed(Numbers):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
 def test_workers_that_compete_with_the_step_for_cores():
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
+
+    def confine(worker=None):  # A forked child may get all cores back, as under conda's torch.
+        os.sched_setaffinity(0, {min(cores)})
+
+    confine()
     try:
-        report = diagnose(Computed(), lambda batch: compute(0.02), num_workers=2, seconds=5)
+        report = diagnose(
+            Computed(), lambda _: compute(0.02), num_workers=2, worker_init_fn=confine, seconds=5
+        )
     finally:
         os.sched_setaffinity(0, cores)
     assert "set_num_threads" in finding(report, "competing-for-cores").remedy
