@@ -35,7 +35,7 @@ def rng() -> np.random.Generator:
 
 def draw_integer() -> int:
     """63 random bits that follow the same seeds as `rng()`, at a fraction of its cost."""
-    if current.key is None:
+    if current.key is None:  # Not `draw_seed`, which follows the default device, as torch does.
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
     current.key = mix(current.key)
     return current.key >> 1

@@ -218,3 +218,9 @@ def test_ranks_share_only_equal_samples(make, scales, shared):
         process.join()
         assert process.exitcode == 0
     assert sum(reads) <= 100 + 2 * (4 + 16) if shared else sum(reads) >= 200
+
+
+def test_random_windows_are_refused_in_seeded_mode_even_if_they_look_alike():
+    cached = Cached(feedline.Windows(np.zeros((4, 50)), 8, random=True))
+    with pytest.raises(ValueError, match="drew random numbers"):
+        list(feedline.DataLoader(cached, 2, seed=0))
