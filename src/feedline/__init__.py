@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from feedline.loader import DataLoader
-from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, BatchSource
-from feedline.sample_rng import rng
+from feedline.randomness.sample import rng
+from feedline.sources.packed_list import PackedList
 
 if TYPE_CHECKING:
     from feedline.doctor import diagnose

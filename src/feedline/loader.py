@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from feedline import integrations, torch_private
+from feedline import integrations
 from feedline.engine.engine import Engine, needs_torch_iterator
 from feedline.engine.epochs import Epochs
 from feedline.options import AutoWorkers, Options
@@ -17,6 +17,7 @@ from feedline.plan import samplers
 from feedline.plan.planner import sharded_length
 from feedline.plan.schedule import Schedule
 from feedline.stats import Stats
+from feedline.system import torch_private
 from feedline.tuning.monitor import first_guess
 
 T_co = TypeVar("T_co", covariant=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from feedline.sizes import parse_bytes
+from feedline.reporting.sizes import parse_bytes
 
 
 class AutoWorkers(int):

@@ -15,6 +15,7 @@ Indices are checked and lie in `range(len(source))`; they come in any order, wit
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,21 @@ from numpy.typing import DTypeLike, NDArray
 from torch.utils.data import Dataset
 
 Indices = NDArray[np.int64]
+
+
+class _Reader(threading.local):
+    """The loader for which this thread is reading samples, if any.
+
+    A source's `__getitem__` looks here to refuse a loader that would skip its `batch_transform`.
+    """
+
+    #: Whether a loader is reading, and not a user who looks at a sample.
+    is_loader = False
+    #: What that loader applies to the batch.
+    batch_transform: Callable[[Any], Any] | None = None
+
+
+reader = _Reader()
 
 
 class Scaled(NamedTuple):
@@ -94,6 +110,9 @@ class BatchSource(Dataset[Any]):
     def runs_user_code(self) -> bool:
         """If not, `num_workers="auto"` reads it in the training process while that is fastest."""
         return not self.pure
+
+    def prefetch(self, indices: Indices) -> None:
+        """A hint: this process reads these indices next, in this order. It must not block."""
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         """What `default_collate` makes of these samples, with NumPy arrays in place of tensors.

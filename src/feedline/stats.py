@@ -6,8 +6,10 @@ import logging
 from collections import deque
 from typing import NamedTuple, Protocol
 
-from feedline import gpu_idle, stats_text
-from feedline.fetch.work import Cost, Skipped, describe
+from feedline.batch.result import Cost, Skipped
+from feedline.batch.task import describe
+from feedline.devices import gpu_idle
+from feedline.reporting import stats_text
 
 logger = logging.getLogger("feedline")
 _SPANS_KEPT = 4096

@@ -23,7 +23,8 @@ from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
 import feedline
 from benchmarks import local_cluster
-from feedline.workers import deaths, ray_pool
+from feedline.workers import deaths
+from feedline.workers.ray import pool as ray_pool
 from tests.engine.support import Items, all_draws, assert_same, eventually, flat, picture, running
 from tests.images.support import folder_of, training
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 import feedline
-from feedline.engine import stages
+from feedline.devices import stages
 from tests.devices.simulation import SimulatedCuda
 from tests.engine.support import Items, Stream, assert_same, both_modes, holdings
 

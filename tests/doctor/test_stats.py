@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import feedline
-from feedline import gpu_idle, stats_text
 from feedline import stats as stats_module
-from feedline.fetch.work import Cost
+from feedline.batch.result import Cost
+from feedline.devices import gpu_idle
+from feedline.reporting import stats_text
 from feedline.stats import Stats
 from tests.doctor.support import Numbers
 

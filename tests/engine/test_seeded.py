@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import feedline
-from feedline import random_state
-from feedline.fetch import seeding
 from feedline.plan.permutation import shuffle
-from feedline.random_state import find_generators
+from feedline.randomness import generators as random_state
+from feedline.randomness import seeder as seeding
+from feedline.randomness.generators import find_generators
 from tests.engine.support import (
     Items,
     Stream,
@@ -182,7 +182,7 @@ def test_the_search_for_generators_skips_records():
 def test_numpy_states_are_restored_with_their_spare_normal(normals):
     generator, twin = np.random.RandomState(1), np.random.RandomState(1)
     generator.randn(normals), twin.randn(normals)
-    with random_state.Generators(random_state.streams_of([generator])).preserved():
+    with random_state.Generators(random_state.handles_of([generator])).preserved():
         generator.randn(701)
     assert generator.randn(3).tolist() == twin.randn(3).tolist()
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import feedline
-from feedline.plan.ranks import local_ranks
 from feedline.system import linux
+from feedline.system.ranks import local_ranks
 from feedline.tuning.placement import Placement
 from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
 from tests.engine.support import Items, flat

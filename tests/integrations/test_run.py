@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import feedline
-from feedline.integrations.run import Summary
+from feedline.cli.run import Summary
 from feedline.integrations.script import run_script
 from tests.integrations.support import Noisy, python
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.fetch.collate import is_named_tuple
+from feedline.batch.collate import is_named_tuple
 from feedline.protocol import Scaled
 
 _PLAIN_VALUES = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from feedline.devices import fields
-from feedline.fetch.work import Recipe
+from feedline.fetch.recipe import Recipe
+from feedline.sources.containers import offers_scaled
 
 
 def find_device(wanted: Any) -> torch.device:
@@ -29,15 +29,6 @@ def find_device(wanted: Any) -> torch.device:
     return device
 
 
-def _offers_scaled(dataset: Any) -> bool:
-    if type(dataset) is Subset:
-        return _offers_scaled(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return all(map(_offers_scaled, dataset.datasets))
-    reader = next((base for base in type(dataset).__mro__ if "read_batch" in vars(base)), object)
-    return bool(vars(reader).get("offers_scaled"))
-
-
 class Move:
     """A `Stage` that calls `to` as each batch is delivered."""
 
@@ -45,7 +36,7 @@ class Move:
         self._device, self._kept = device, tuple(kept)
 
     def prepare(self, recipe: Recipe) -> Recipe:
-        return dataclasses.replace(recipe, scales_late=_offers_scaled(recipe.dataset))
+        return dataclasses.replace(recipe, scales_late=offers_scaled(recipe.dataset))
 
     def start(self, batch: Any) -> Any:
         return batch

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
+from feedline.batch.collate import LARGE_BYTES, is_plain
 from feedline.devices import fields
 from feedline.devices.cuda import Cuda
 from feedline.devices.moves import Move
-from feedline.fetch.collate import LARGE_BYTES, is_plain
 from feedline.transport.arena import Arena
 
 # One hides the copy; the second is for batches that arrive out of order.

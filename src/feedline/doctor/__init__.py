@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from feedline.devices.gpu_idle import device_in_use
 from feedline.doctor.errors import DiagnosisError
-from feedline.gpu_idle import device_in_use
-from feedline.random_state import Generators, global_streams
+from feedline.randomness.generators import Generators, global_handles
 
 if TYPE_CHECKING:
     from feedline.doctor.report import Report
@@ -66,7 +66,7 @@ def diagnose(
 
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function of one batch, not {type(step).__name__}")
-    with Generators(global_streams()).preserved(), _gpu_generator_preserved():
+    with Generators(global_handles()).preserved(), _gpu_generator_preserved():
         if callable(loader) and not is_dataset(loader):
             loader = loader()
         experiment = Experiment(Subject.of(loader, batch_size), seconds, steps, progress)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from feedline.display import format_rate, format_seconds
 from feedline.doctor.report import Row, Timeline
-from feedline.sizes import format_bytes
+from feedline.reporting.display import format_rate, format_seconds
+from feedline.reporting.sizes import format_bytes
 from feedline.stats import TRAINER
 
 _WIDTH_INCHES = 9.6

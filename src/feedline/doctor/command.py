@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from feedline.display import printable
 from feedline.doctor import DEFAULT_SECONDS, diagnose, places, require_extra, targets
 from feedline.doctor.errors import DiagnosisError
+from feedline.reporting.display import printable
 
 if TYPE_CHECKING:
     from feedline.doctor.report import Report

@@ -33,7 +33,7 @@ from feedline.doctor.errors import DiagnosisError, Stuck
 from feedline.system import host
 from feedline.system.footprint import footprint
 from feedline.transport.channel import keep_from_children
-from feedline.workers import inherited_files
+from feedline.workers.local import inherited_files
 
 T = TypeVar("T")
 

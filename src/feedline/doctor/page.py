@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import jinja2
 
-from feedline.display import printable
 from feedline.doctor import charts, sections
 from feedline.doctor.report import Report
+from feedline.reporting.display import printable
 
 
 def _shown(value: object) -> object:

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline.display import counted, format_rate
 from feedline.doctor.evidence import NOTICEABLE, Evidence
 from feedline.doctor.findings import Finding
 from feedline.doctor.hot_lines import HotLine
 from feedline.doctor.stopwatch import Timing
 from feedline.doctor.subject import Setting
+from feedline.reporting.display import counted, format_rate
 from feedline.stats import TRAINER, Span
 from feedline.tuning.monitor import cores_per_rank
 

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from feedline import loader as ours
 from feedline.doctor import places
 from feedline.doctor.errors import DiagnosisError, NoMoreSteps, Stuck, hang
 from feedline.doctor.experiment import Experiment
 from feedline.doctor.report import Report
 from feedline.doctor.subject import Subject
-from feedline.engine.engine import Engine
 from feedline.integrations.script import run_script
 
 # A script that takes no more batches than this is having a look, not training.
@@ -49,13 +49,13 @@ class _Takeover:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         DataLoader.__iter__ = lambda loader: self._iterate(loader)  # type: ignore[method-assign]
-        stock_epochs = Engine.epochs
-        Engine.epochs = lambda _, loader, options, stop: _plain_epochs(loader, stop)  # type: ignore[method-assign, assignment, return-value]
+        stock_epochs = ours.DataLoader.epochs
+        ours.DataLoader.epochs = _plain_epochs  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
             DataLoader.__iter__ = self._stock_iter  # type: ignore[method-assign]
-            Engine.epochs = stock_epochs  # type: ignore[method-assign]
+            ours.DataLoader.epochs = stock_epochs  # type: ignore[method-assign]
 
     def finish(self, carry_on: bool) -> None:
         """After the script: do without its step whatever is left to do, or give up."""

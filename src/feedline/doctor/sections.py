@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from feedline.display import format_rate, format_seconds
 from feedline.doctor.findings import Finding
 from feedline.doctor.report import Report
-from feedline.sizes import format_bytes
+from feedline.reporting.display import format_rate, format_seconds
+from feedline.reporting.sizes import format_bytes
 
 
 class Section(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from feedline import gpu_idle
+from feedline.devices import gpu_idle
 from feedline.doctor import contents, places
 from feedline.doctor.budget import Budget
 from feedline.doctor.errors import DiagnosisError

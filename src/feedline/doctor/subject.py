@@ -11,14 +11,20 @@ from typing import Any, Literal
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
-from feedline import torch_private
 from feedline.doctor.errors import DiagnosisError
 from feedline.engine.engine import needs_torch_iterator
 from feedline.integrations.install import options_of
 from feedline.loader import DataLoader
 from feedline.options import Options
 from feedline.plan import samplers
-from feedline.random_state import Generators, draw_seed, find_generators, global_streams, streams_of
+from feedline.randomness.generators import (
+    Generators,
+    draw_seed,
+    find_generators,
+    global_handles,
+    handles_of,
+)
+from feedline.system import torch_private
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -141,7 +147,7 @@ class Subject:
         sampler = self.batching.get("sampler", self.batching.get("batch_sampler"))
         links = samplers.chain(sampler)
         own = [getattr(link, "generator", None) for link in links]
-        Generators(global_streams() + streams_of(find_generators(own))).seed(number + 1)
+        Generators(global_handles() + handles_of(find_generators(own))).seed(number + 1)
         for link in links:
             if callable(getattr(link, "set_epoch", None)):
                 link.set_epoch(number)

@@ -10,15 +10,14 @@ from dataclasses import dataclass, field
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from feedline import torch_private
+from feedline.batch.task import describe
 from feedline.doctor import contents
 from feedline.doctor.hot_lines import HotLine, hottest_lines
 from feedline.doctor.profilers import sample_stacks
 from feedline.doctor.subject import Setting, Subject
 from feedline.doctor.watchers import Call, Watchers
-from feedline.fetch.stock_datasets import needs_getitems
-from feedline.fetch.work import describe
-from feedline.system import host
+from feedline.sources.containers import needs_getitems
+from feedline.system import host, torch_private
 
 _MOST_SAMPLES = 5000
 _FEWEST_SAMPLES = 3

@@ -20,8 +20,8 @@ from feedline.doctor.stopwatch import Stopwatch, Timing
 from feedline.doctor.subject import Setting, Subject
 from feedline.doctor.survey import Survey
 from feedline.doctor.traced import Traced
-from feedline.plan.ranks import local_ranks
 from feedline.system import host
+from feedline.system.ranks import local_ranks
 from feedline.tuning.monitor import cores_per_rank, first_guess
 
 _MOST_COUNTS = 5

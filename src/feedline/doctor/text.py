@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 from rich.text import Text
 
-from feedline.display import printable
 from feedline.doctor.report import Report
 from feedline.doctor.sections import Section, badge, footer, sections
+from feedline.reporting.display import printable
 
 _WIDTH = 96
 _ROLE_STYLES = {"yours": "yellow", "suggested": "green"}

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from feedline.doctor.subject import Setting, Subject
 from feedline.stats import TRAINER, Span
-from feedline.workers import inherited_files
+from feedline.workers.local import inherited_files
 
 _SPANS_KEPT = 4096
 

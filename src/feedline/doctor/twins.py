@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from feedline.batch.fingerprint import COMPARED_SAMPLES, same_samples
 from feedline.doctor import contents, lab
 from feedline.doctor.subject import Setting, Subject
-from feedline.engine.stream_feed import repeats
-from feedline.fetch.stream_fetcher import FINGERPRINTED_SAMPLES
-from feedline.random_state import Stream, find_generators, global_streams, streams_of
+from feedline.randomness.generators import Handle, find_generators, global_handles, handles_of
 
 _GLOBAL_NAMES = ("torch's global generator", "NumPy's global generator", "the random module")
 _MOST_KEYS = 32
@@ -44,14 +43,14 @@ class _Probe:
 
     def __init__(self, collate_fn: Any, is_stream: bool) -> None:
         self._collate_fn, self._is_stream = collate_fn, is_stream
-        self._generators: dict[str, Stream] = {}
+        self._generators: dict[str, Handle] = {}
         self._calls = 0
 
     def _find(self, dataset: Any) -> None:
         paths = {id(value): path for path, value in contents.attributes(dataset, "dataset")}
-        named = dict(zip(_GLOBAL_NAMES, global_streams(), strict=True))
+        named = dict(zip(_GLOBAL_NAMES, global_handles(), strict=True))
         for number, found in enumerate(find_generators(dataset, self._collate_fn), 1):
-            for stream in streams_of([found]):
+            for stream in handles_of([found]):
                 named[paths.get(id(found), f"a {type(found).__name__} (no. {number})")] = stream
         self._generators = named
 
@@ -103,7 +102,7 @@ def compare_workers(
     for report in loader:
         seen[report.worker].append(report)
         deadline = deadline or perf_counter() + seconds
-        enough = min(map(len, seen)) >= FINGERPRINTED_SAMPLES or perf_counter() > deadline
+        enough = min(map(len, seen)) >= COMPARED_SAMPLES or perf_counter() > deadline
         if subject.is_stream and enough:
             complete = False
             break
@@ -111,5 +110,5 @@ def compare_workers(
         yield Twins()
         return
     first, second = ([s.sample for s in one if s.sample is not None] for one in seen)
-    repeated = subject.is_stream and bool(first) and repeats(first, second, complete)
+    repeated = subject.is_stream and bool(first) and same_samples(first, second, complete)
     yield Twins(_drawn_alike(*seen, subject.is_stream), repeated)

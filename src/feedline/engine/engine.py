@@ -14,18 +14,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from feedline import torch_private
+from feedline.devices.stages import check_device
 from feedline.engine.epochs import Epochs
 from feedline.engine.iterator import EpochIterator
 from feedline.engine.resources import Resources
 from feedline.engine.session import Session, sampler_listeners
-from feedline.engine.stages import check_device
-from feedline.fetch.stock_datasets import epoch_listeners
 from feedline.options import Options
 from feedline.plan import checkpoint, epoch_calls, ranks, samplers
 from feedline.plan.schedule import Schedule
-from feedline.random_state import Generators, draw_seed, global_streams
+from feedline.randomness.generators import Generators, draw_seed, global_handles
+from feedline.sources.containers import epoch_listeners
 from feedline.stats import logger
+from feedline.system import torch_private
 
 
 def needs_torch_iterator(loader: DataLoader[Any]) -> bool:
@@ -163,7 +163,7 @@ class Engine:
         pending.maybe_finished = False
         session = self.session(loader, options)
         trial = copy.deepcopy(pending)
-        with contextlib.closing(session), Generators(global_streams()).preserved():
+        with contextlib.closing(session), Generators(global_handles()).preserved():
             more = session.has_more(loader, trial)
         if not more:
             schedule.set_epoch(pending.epoch + 1)

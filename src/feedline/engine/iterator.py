@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from feedline import torch_private
+from feedline.batch.result import Deferred, Failure
 from feedline.engine.feed import Feed
 from feedline.engine.line import LoaderTimeout
 from feedline.engine.session import Session
-from feedline.fetch.work import Deferred, Failure
 from feedline.plan.schedule import Cursor
 from feedline.stats import TRAINER, Span, Stats
+from feedline.system import torch_private
 
 _NOTED_WAIT_S = 0.0005
 _CHECKUP_INTERVAL_S = 1.0

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline import torch_private
+from feedline.batch.result import Cost, Deferred
 from feedline.engine.feed import Feed
 from feedline.engine.tally import Tally
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.work import Cost, Deferred
 from feedline.plan.orders import Order
+from feedline.system import torch_private
 from feedline.transport import codec
 from feedline.tuning import pacing
 

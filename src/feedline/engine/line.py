@@ -9,13 +9,14 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from feedline.engine.stages import Stage
+from feedline.batch.result import Deferred, Failure
+from feedline.batch.task import Task
+from feedline.devices.stages import Stage
 from feedline.engine.tally import Tally
-from feedline.fetch.work import Deferred, Failure, Run
 from feedline.stats import Decision, Span
 from feedline.tuning.monitor import Monitor
 from feedline.tuning.pacing import Estimate
-from feedline.workers.interface import Pool
+from feedline.workers.pool import Pool
 
 STALL_WARNING_S = 60.0
 _STAGED_EARLY_BYTES = 256 << 10
@@ -59,7 +60,7 @@ class Line:
             return max(1, room)
         return 0 if self.pool.full else room
 
-    def submit(self, run: Run, worker: int | None = None, parts: int = 1) -> None:
+    def submit(self, run: Task, worker: int | None = None, parts: int = 1) -> None:
         self.pool.submit(run, worker, parts)
         self.in_flight += len(run.numbers)
         self.at_work += len(run.numbers)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from feedline.batch.task import Task
 from feedline.engine.feed import Feed
 from feedline.engine.seeded_local_feed import as_a_worker
 from feedline.engine.tally import Tally
 from feedline.fetch.stream_fetcher import End, Start, StreamFetcher
-from feedline.fetch.work import Run
 from feedline.plan.sampler_draws import Draws
 from feedline.plan.schedule import Cursor
 
@@ -20,7 +20,7 @@ class LocalStreamFeed(Feed):
         fetcher.cost = tally.stats.cost
         cursor.replicas = cursor.replicas or [(0, None)]
         self._first = True
-        fetcher.enter(Run(cursor.epoch, range(0), (), ()))
+        fetcher.enter(Task(cursor.epoch, range(0), (), ()))
 
     def _under(self, draws: Any) -> Any:
         return as_a_worker(draws) if self._fetcher.recipe.seeded else draws

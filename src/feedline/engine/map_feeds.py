@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+from feedline.batch.result import Failure
+from feedline.batch.task import Task
 from feedline.engine.feed import PoolFeed
 from feedline.engine.line import Line
-from feedline.fetch.work import Failure, Run
 from feedline.plan.orders import Order
 from feedline.tuning import pacing
 
@@ -21,7 +22,7 @@ class _MapFeed(PoolFeed):
         self._exhausted = False
         self._sampler_error: Exception | None = None
 
-    def _take(self, count: int) -> Run | None:
+    def _take(self, count: int) -> Task | None:
         try:
             run = None if self._exhausted else self._order.take(count)
         except Exception as error:
@@ -93,7 +94,7 @@ class MatchingFeed(_MapFeed):
         self._workers, self._prefetch = line.pool.size, prefetch
         self._in_order, self._run_ahead = in_order, run_ahead and order.may_run_ahead
         #: Taken from the sampler when torch would, but held back by the memory limit.
-        self._backlog: deque[Run] = deque()
+        self._backlog: deque[Task] = deque()
         self._ahead = order.cursor.ahead
         self._run_ahead &= not self._ahead
         self._done_before = set(self._ahead)
@@ -126,7 +127,7 @@ class MatchingFeed(_MapFeed):
         if torch_pulls > order.runs_out_after:
             order.run_out()
 
-    def _submit(self, run: Run) -> None:
+    def _submit(self, run: Task) -> None:
         self._line.submit(run, run.numbers[0] % self._workers if self._in_order else None)
 
     def _submit_backlog(self) -> bool:

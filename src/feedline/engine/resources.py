@@ -13,8 +13,8 @@ from feedline.stats import Stats
 from feedline.transport.arena import Arena
 from feedline.tuning.monitor import Monitor
 from feedline.tuning.placement import Placement
-from feedline.workers.crew import Crew
 from feedline.workers.deaths import Recovery
+from feedline.workers.local.processes import Processes
 
 
 class Resources:
@@ -27,7 +27,7 @@ class Resources:
         self.habits = Habits()
         self.repeat_check = RepeatCheck()
         self.sessions: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._idle_crews: list[Crew] = []
+        self._idle_crews: list[Processes] = []
         #: Ray ends an actor when its handle is dropped.
         self.idle_actors: set[Any] = set()
 
@@ -35,15 +35,15 @@ class Resources:
     def monitor(self) -> Monitor:
         return Monitor()
 
-    def borrow_crew(self, context: Any) -> Crew:
+    def borrow_crew(self, context: Any) -> Processes:
         while self._idle_crews:
             crew = self._idle_crews.pop()
             if not crew.forks and crew.context.get_start_method() == context.get_start_method():
                 return crew
             crew.close()
-        return Crew(context)
+        return Processes(context)
 
-    def return_crew(self, crew: Crew) -> None:
+    def return_crew(self, crew: Processes) -> None:
         """Keep spawned processes for the next epoch, and forked ones until they have exited."""
         if crew.children and not self._idle_crews:
             self._idle_crews.append(crew)

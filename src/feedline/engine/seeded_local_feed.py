@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline import thread_pools
+from feedline.batch.result import Cost
+from feedline.batch.task import Task
 from feedline.engine.feed import Feed
 from feedline.engine.tally import Tally
 from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.work import Cost, Run
 from feedline.plan.orders import Order
-from feedline.sample_rng import current
+from feedline.randomness.sample import current
+from feedline.system import thread_pools
 from feedline.tuning import pacing
 
 _MOST_BATCHES_AHEAD = 64
@@ -89,7 +90,7 @@ class SeededLocalFeed(Feed):
     def __init__(self, fetcher: MapFetcher, order: Order, tally: Tally, habits: Habits) -> None:
         self._fetcher, self._order, self._tally = fetcher, order, tally
         self._habits, self._estimate = habits, habits.estimate
-        self._rest: Run | None = None
+        self._rest: Task | None = None
         self._several = fetcher.recipe.seeded
         self._pulls = 0
 
@@ -118,7 +119,7 @@ class SeededLocalFeed(Feed):
     def between_runs(self) -> bool:
         return self._rest is None
 
-    def _load(self, run: Run) -> list[Any]:
+    def _load(self, run: Task) -> list[Any]:
         fetcher, sink = self._fetcher, _TimedSink()
         fetcher.cost = Cost()
         fetcher.enter(run)
@@ -128,6 +129,6 @@ class SeededLocalFeed(Feed):
             seeder.needed = False
         guard = as_a_worker(seeder.generators.preserved())
         with guard if fetcher.recipe.seeded else contextlib.nullcontext():
-            fetcher.load_run(run, sink)
+            fetcher.load_task(run, sink)
         self._habits.unseeded = seeder.needed is False
         return sink.outcomes

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from feedline.devices.stages import stage_for
 from feedline.engine.feed import Feed
 from feedline.engine.lazy_feed import LazyFeed
 from feedline.engine.local_stream_feed import LocalStreamFeed
@@ -17,25 +18,25 @@ from feedline.engine.map_feeds import MatchingFeed, SeededFeed
 from feedline.engine.resources import Resources
 from feedline.engine.seeded_local_feed import SeededLocalFeed
 from feedline.engine.staff import Staff
-from feedline.engine.stages import stage_for
 from feedline.engine.stream_feed import StreamFeed
 from feedline.engine.tally import Tally
 from feedline.engine.trial_feed import TrialFeed
 from feedline.fetch.make import make_fetcher
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.stock_datasets import epoch_listeners
+from feedline.fetch.recipe import Recipe
 from feedline.fetch.stream_fetcher import StreamFetcher
-from feedline.fetch.work import Recipe
-from feedline.object_search import locate_generators, shares_state
 from feedline.options import Options
 from feedline.plan import epoch_calls, samplers
 from feedline.plan.orders import Order
+from feedline.plan.own_state import is_stateful
 from feedline.plan.planner import batching, matching_draws, plan_epoch
-from feedline.plan.ranks import Share, own_rank, world_size
+from feedline.plan.ranks import Share
 from feedline.plan.sampler_draws import SeededDraws
 from feedline.plan.schedule import Cursor, Schedule
-from feedline.random_state import draw_seed, global_streams, mix, twin_salts
-from feedline.stateful import is_stateful
+from feedline.randomness.generators import draw_seed, global_handles, mix, twin_salts
+from feedline.randomness.search import locate_generators, shares_state
+from feedline.sources.containers import epoch_listeners
+from feedline.system.ranks import own_rank, world_size
 
 
 def sampler_listeners(loader: DataLoader[Any]) -> list[Any]:
@@ -179,7 +180,7 @@ class Session:
             check = self._resources.repeat_check
             return StreamFeed(line, cursor, told, self._prefetch or 2, in_order, check)
         if self._seed is None:
-            draws = matching_draws(cursor, global_streams(), [])
+            draws = matching_draws(cursor, global_handles(), [])
         else:
             draws = SeededDraws(self._seed, cursor.epoch, [], among_ranks=False)
         feed = LocalStreamFeed(StreamFetcher(self._recipe, False), cursor, draws, self._tally)

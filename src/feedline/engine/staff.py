@@ -7,17 +7,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from feedline.devices.stages import Stage
 from feedline.engine.line import Line
 from feedline.engine.resources import Resources
-from feedline.engine.stages import Stage
 from feedline.engine.tally import Tally
-from feedline.fetch.work import Recipe
+from feedline.fetch.recipe import Recipe
 from feedline.options import Options
-from feedline.sizes import parse_bytes
+from feedline.reporting.sizes import parse_bytes
 from feedline.tuning.monitor import default_memory_limit
-from feedline.workers.crew import Crew
-from feedline.workers.interface import Pool
-from feedline.workers.pool import LocalPool
+from feedline.workers.local.pool import LocalPool
+from feedline.workers.local.processes import Processes
+from feedline.workers.pool import Pool
 
 
 class Staff:
@@ -34,10 +34,10 @@ class Staff:
         self._context = loader.multiprocessing_context
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._in_order = loader.in_order
-        self._crew: Crew | None = None
+        self._crew: Processes | None = None
         #: None until workers are hired.
         self.line: Line | None = None
-        #: For `Run.told`.
+        #: For `Task.told`.
         self.told: tuple[int, ...] = ()
 
     def hire(self, recipe: Recipe, blind_batches: int) -> Line:
@@ -68,7 +68,7 @@ class Staff:
     def _new_pool(self, recipe: Recipe, count: int) -> Pool:
         resources = self._resources
         if self._options.cluster:
-            from feedline.workers.ray_pool import RayPool
+            from feedline.workers.ray.pool import RayPool
 
             idle = resources.idle_actors
             return RayPool(recipe, count, resources.recovery, resources.arena, idle)

@@ -7,10 +7,10 @@ import warnings
 from collections import deque
 from typing import Any
 
+from feedline.batch.task import Task
 from feedline.engine.feed import PoolFeed
 from feedline.engine.line import Line
 from feedline.fetch.stream_fetcher import FINGERPRINTED_SAMPLES, End, Start
-from feedline.fetch.work import Run
 from feedline.plan.schedule import Cursor
 
 _CONVINCING_SAMPLES = 8
@@ -90,7 +90,7 @@ class StreamFeed(PoolFeed):
         self._unstarted.discard(replica)
         self._requests[replica].append(number)
         self._submitted += 1
-        run = Run(self._epoch, range(number, number + 1), [key], [0], told=self._told)
+        run = Task(self._epoch, range(number, number + 1), [key], [0], told=self._told)
         self._line.submit(run, replica)
 
     def _outstanding(self) -> bool:

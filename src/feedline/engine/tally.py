@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from feedline.fetch.work import Cost, describe
+from feedline.batch.result import Cost
+from feedline.batch.task import describe
 from feedline.stats import Stats
 
 # Fewer failures than this may be one bad folder at the start of an unshuffled epoch.

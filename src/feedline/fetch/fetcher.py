@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from feedline.fetch.collate import Allocate, Collator, default_collate_is_stock, to_tensors
-from feedline.fetch.seeding import Seeder
-from feedline.fetch.stock_datasets import epoch_listeners
-from feedline.fetch.work import Cost, Failure, Raw, Recipe, Run, describe
+from feedline.batch.collate import Allocate, Collator, default_collate_is_stock, to_tensors
+from feedline.batch.result import Cost, Failure, Raw
+from feedline.batch.task import Task, describe
+from feedline.fetch.recipe import Recipe
+from feedline.randomness.seeder import Seeder
+from feedline.sources.containers import epoch_listeners
 
 # The cells of `Fetcher.held`. In a worker they are shared, so that the trainer can name the
 # sample after a crash, and can ask the worker to stop.
@@ -69,10 +71,10 @@ class Fetcher:
         self._told = 0
         self.collator = Collator(tensors=not in_worker)
 
-    def load_run(self, run: Run, sink: Sink) -> None:
+    def load_task(self, run: Task, sink: Sink) -> None:
         raise NotImplementedError
 
-    def begin(self, run: Run) -> bool:
+    def begin(self, run: Task) -> bool:
         """Get ready for the run's epoch. Returns whether the dataset may have changed."""
         self.epoch = run.epoch
         missed, self._told = run.told[self._told :], len(run.told)

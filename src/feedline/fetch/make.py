@@ -4,9 +4,9 @@ from torch.utils.data import IterableDataset
 
 from feedline.fetch.fetcher import Fetcher
 from feedline.fetch.map_fetcher import MapFetcher
+from feedline.fetch.recipe import Recipe
 from feedline.fetch.stream_fetcher import StreamFetcher
 from feedline.fetch.threaded_fetcher import ThreadedFetcher
-from feedline.fetch.work import Recipe
 
 
 def make_fetcher(recipe: Recipe, worker_id: int | None = None) -> Fetcher:

@@ -10,20 +10,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from torch.utils.data import Subset
 
-from feedline.fetch.collate import RowPlacer, to_tensors
+from feedline.batch.collate import RowPlacer, to_tensors
+from feedline.batch.result import Failure, Raw, Skipped
+from feedline.batch.task import Task, describe, name_sample
 from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
-from feedline.fetch.seeding import Seeder
-from feedline.fetch.stock_datasets import (
+from feedline.fetch.recipe import Recipe
+from feedline.fetch.substitutes import candidates
+from feedline.protocol import BatchContext, Indices
+from feedline.randomness.seeder import Seeder
+from feedline.sources.containers import (
     as_source,
     batch_transform_of,
     checked_indices,
     needs_getitems,
+    without_subsets,
 )
-from feedline.fetch.substitutes import candidates
-from feedline.fetch.work import Failure, Raw, Recipe, Run, Skipped, describe, name_sample
-from feedline.protocol import BatchContext, Indices
 
 # For faster samples, timing and placing each one would cost more than a few percent.
 _CAREFUL_SAMPLE_S = 30e-6
@@ -57,7 +59,7 @@ def _declining_on_error(read: Callable[[Indices, BatchContext], Any]) -> Callabl
 
 
 class MapFetcher(Fetcher):
-    """`load_run` seeds as the mode demands. Without seeding, `prepare` and `load` will do."""
+    """`load_task` seeds as the mode demands. Without seeding, `prepare` and `load` will do."""
 
     def __init__(self, recipe: Recipe, in_worker: bool) -> None:
         super().__init__(recipe, in_worker)
@@ -87,7 +89,7 @@ class MapFetcher(Fetcher):
             not self.divisible or self._source is None or self._source.runs_user_code
         )
 
-    def enter(self, run: Run) -> None:
+    def enter(self, run: Task) -> None:
         recipe = self.recipe
         if run.epoch == self.epoch and len(run.told) == self._told:
             return
@@ -97,7 +99,7 @@ class MapFetcher(Fetcher):
             self.seeder = self.seeder or Seeder(recipe)
             self.seeder.enter(run.epoch, changed)
 
-    def prepare(self, run: Run) -> Any:
+    def prepare(self, run: Task) -> Any:
         """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
         self.enter(run)
         self._run = run
@@ -114,7 +116,7 @@ class MapFetcher(Fetcher):
             for batch, indices in zip(keys, checked, strict=True)
         ]
 
-    def load_run(self, run: Run, sink: Sink) -> None:
+    def load_task(self, run: Task, sink: Sink) -> None:
         batches = self.prepare(run)
         seeder = self.seeder
         if seeder is None:
@@ -253,11 +255,8 @@ class MapFetcher(Fetcher):
             return self._read_each(keys.tolist(), samples)
         if self._careful or self._seeding or recipe.skip_errors or type(keys) is not list:
             return self._read_each(list(keys))
-        dataset: Any = recipe.dataset
+        dataset, keys = without_subsets(recipe.dataset, keys)
         held = self.held
-        while type(dataset) is Subset:
-            inner, dataset = dataset.indices, dataset.dataset
-            keys = [inner[key] for key in keys]
         if self.in_worker:
             return [dataset[key] for held[ROW], key in enumerate(keys)]
         remaining = iter(keys)

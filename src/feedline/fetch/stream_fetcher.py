@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from feedline.batch.result import Failure
+from feedline.batch.task import Task
 from feedline.fetch.fetcher import Fetcher, Sink
-from feedline.fetch.seeding import seed_rng_only
-from feedline.fetch.work import Failure, Recipe, Run
-from feedline.random_state import (
+from feedline.fetch.recipe import Recipe
+from feedline.plan.own_state import load_state, only_advanced, save_state
+from feedline.randomness.generators import (
     Generators,
-    global_streams,
+    global_handles,
     mix,
     states_from_text,
     states_to_text,
 )
-from feedline.stateful import load_state, only_advanced, save_state
+from feedline.randomness.seeder import seed_rng_only
 
 #: So many samples of each replica are compared, to tell whether the stream ignores the workers.
 FINGERPRINTED_SAMPLES = 256
@@ -67,12 +69,12 @@ class StreamFetcher(Fetcher):
         self._replica = replica
         self._samples: Iterator[Any] | None = None
         self._batches = self._replay = 0
-        self._generators = Generators(global_streams() if recipe.seeded else [])
+        self._generators = Generators(global_handles() if recipe.seeded else [])
         self._fingerprinted = 0 if in_worker else FINGERPRINTED_SAMPLES
         self._fingerprint_s = 0.0
         self.notes: list[Note] = []
 
-    def enter(self, run: Run) -> None:
+    def enter(self, run: Task) -> None:
         self._samples = None
         self.begin(run)
         self._key = mix(self.recipe.seed, run.epoch, self._replica)
@@ -107,7 +109,7 @@ class StreamFetcher(Fetcher):
             self._state_due = start + seconds / _STATE_TIME_SHARE
         return state
 
-    def load_run(self, run: Run, sink: Sink) -> None:
+    def load_task(self, run: Task, sink: Sink) -> None:
         for key in run.keys:
             try:
                 if key is not None:

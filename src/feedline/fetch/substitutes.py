@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.fetch.work import Run
-from feedline.random_state import mix
+from feedline.batch.task import Task
+from feedline.randomness.generators import mix
 
 _TRIES = 64
 
 
-def candidates(dataset: Any, run: Run, keys: list[Any], row: int, position: int) -> Iterator[Any]:
+def candidates(dataset: Any, run: Task, keys: list[Any], row: int, position: int) -> Iterator[Any]:
     """Keys to try in turn. They depend on the plan alone, never on the worker or the time."""
     if run.spares is None:
         return (mix(run.epoch, position, attempt) % len(dataset) for attempt in range(_TRIES))

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batch.result import Failure
+from feedline.batch.task import Task, describe
 from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.seeding import seed_rng_only
-from feedline.fetch.work import Failure, Recipe, Run, describe
+from feedline.fetch.recipe import Recipe
+from feedline.randomness.seeder import seed_rng_only
 
 _SHARED_GENERATOR = (
     "the dataset drew from a generator that all threads share (torch's, NumPy's, that of `random` "
@@ -37,7 +39,7 @@ class ThreadedFetcher(MapFetcher):
             return self.recipe.dataset.__getitems__(keys[row])
         return self._read(self.recipe.dataset.__getitem__, keys, row, first)
 
-    def load_run(self, run: Run, sink: Sink) -> None:
+    def load_task(self, run: Task, sink: Sink) -> None:
         batches = [
             keys.tolist() if self._source and type(keys) is np.ndarray else keys
             for keys in self.prepare(run)

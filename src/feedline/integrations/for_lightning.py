@@ -17,13 +17,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from feedline import torch_private
 from feedline.integrations.install import engine_of, options_of
 from feedline.integrations.patching import around
 from feedline.integrations.skipping import skip_batches
 from feedline.loader import DataLoader
 from feedline.plan.samplers import existing_sharding
-from feedline.random_state import draw_seed
+from feedline.randomness.generators import draw_seed
+from feedline.system import torch_private
 
 #: Loaders that `setup_data` has begun in the right epoch, which Lightning has yet to name.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()

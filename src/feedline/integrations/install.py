@@ -11,12 +11,12 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import loader as ours
-from feedline import torch_private
 from feedline.engine.engine import Engine, needs_torch_iterator
 from feedline.engine.iterator import epoch_observers
 from feedline.integrations import watch_frameworks
 from feedline.integrations.patching import inherited_settings
 from feedline.options import AutoWorkers, Options
+from feedline.system import torch_private
 from feedline.tuning.monitor import first_guess
 
 Observer = Callable[[DataLoader[Any]], object]

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline import torch_private
 from feedline.integrations.install import engine_of
 from feedline.plan.planner import batching
 from feedline.plan.ranks import share_for
 from feedline.plan.schedule import Cursor
+from feedline.system import torch_private
 
 logger = logging.getLogger("feedline")
 

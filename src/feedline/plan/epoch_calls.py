@@ -17,7 +17,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.plan.schedule import Schedule, check_fixed_epoch
-from feedline.random_state import Generators, find_generators, global_streams, mix, streams_of
+from feedline.randomness.generators import (
+    Generators,
+    find_generators,
+    global_handles,
+    handles_of,
+    mix,
+)
 
 _SALT = -1
 
@@ -56,7 +62,7 @@ class _Watched:
                 check_fixed_epoch(given[0], schedule.fixed)
                 return None  # It was told before, and may have moved on to the next epoch.
             record.calls = given
-        generators = Generators(global_streams() + streams_of(find_generators(instance)))
+        generators = Generators(global_handles() + handles_of(find_generators(instance)))
         before = generators.fingerprint()
         result = self.__wrapped__(instance, *args, **kwargs)
         record.drew |= generators.fingerprint() != before
@@ -91,7 +97,7 @@ def tell(listener: Any, epoch: int, seed: int | None) -> Any:
     record = _records.get(id(listener))
     if record is not None and record.calls:
         return record.calls.pop()
-    generators = Generators([] if seed is None else global_streams())
+    generators = Generators([] if seed is None else global_handles())
     _inside.call = True
     try:
         with generators.preserved():

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.fetch.seeding import key_number
-from feedline.fetch.work import Run
+from feedline.batch.task import Task
+from feedline.plan.own_state import load_state, only_advanced, save_state
 from feedline.plan.ranks import Share
 from feedline.plan.sampler_draws import Draws
 from feedline.plan.schedule import Cursor
 from feedline.protocol import Indices
-from feedline.stateful import load_state, only_advanced, save_state
+from feedline.randomness.seeder import key_number
 
 #: From positions to indices.
 Lookup = Callable[[Indices], Indices]
@@ -48,7 +48,7 @@ class Order:
         self.seat = share
         self.told: tuple[int, ...] = ()
 
-    def take(self, count: int) -> Run | None:
+    def take(self, count: int) -> Task | None:
         """The next batches: at least one and at most `count`, or None at the end."""
         raise NotImplementedError
 
@@ -58,7 +58,7 @@ class Order:
     def run_out(self) -> None:
         self.runs_out_after = sys.maxsize
 
-    def _run(self, keys: Any, positions: Any = None, spares: Any = None) -> Run:
+    def _run(self, keys: Any, positions: Any = None, spares: Any = None) -> Task:
         numbers = range(self.taken, self.taken + len(keys))
         self.taken = numbers.stop
         stride = 1
@@ -67,7 +67,7 @@ class Order:
             step = self.cursor.step * scale
             first = self.cursor.start * scale + self.seat.rank
             positions = range(first + numbers.start * step, first + numbers.stop * step, step)
-        return Run(self.cursor.epoch, numbers, keys, positions, stride, spares, self.told)
+        return Task(self.cursor.epoch, numbers, keys, positions, stride, spares, self.told)
 
 
 class ComputedOrder(Order):
@@ -97,7 +97,7 @@ class ComputedOrder(Order):
         super().run_out()
         self.on_running_out()
 
-    def take(self, count: int) -> Run | None:
+    def take(self, count: int) -> Task | None:
         if self._lookup is None:
             self._lookup = self._make_lookup()
         if self.taken >= self._total:
@@ -156,7 +156,7 @@ class SampledOrder(Order):
             with self._draws.starting():
                 self._items = load_state(self._sampler, self._state)
 
-    def take(self, count: int) -> Run | None:
+    def take(self, count: int) -> Task | None:
         batches: list[Any] = []
         positions: list[int] = []
         guarded = self._draws.private or not self._begun

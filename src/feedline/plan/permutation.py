@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline.protocol import Indices
-from feedline.random_state import mix
+from feedline.randomness.generators import mix
 
 _LARGEST_STORED = 1 << 20
 _ROUNDS = 6

@@ -16,22 +16,23 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from feedline import torch_private
 from feedline.options import Options
 from feedline.plan import samplers
 from feedline.plan.orders import ComputedOrder, Lookup, Order, SampledOrder
 from feedline.plan.permutation import shuffle
-from feedline.plan.ranks import Share, share_for, world_size
+from feedline.plan.ranks import Share, share_for
 from feedline.plan.sampler_draws import Draws, ReplayedDraws, SeededDraws
 from feedline.plan.schedule import Cursor
-from feedline.random_state import (
-    Stream,
+from feedline.randomness.generators import (
+    Handle,
     draw_seed,
     find_generators,
-    global_streams,
-    streams_of,
-    torch_stream,
+    global_handles,
+    handles_of,
+    torch_handle,
 )
+from feedline.system import torch_private
+from feedline.system.ranks import world_size
 
 
 def batching(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
@@ -48,7 +49,7 @@ def sharded_length(loader: DataLoader[Any], shard: bool | str) -> int:
     return -(-share_for(shard).items(len(sampler), size, drop_last) // size)
 
 
-def matching_draws(cursor: Cursor, shared: list[Stream], own: list[Stream]) -> Draws:
+def matching_draws(cursor: Cursor, shared: list[Handle], own: list[Handle]) -> Draws:
     saved = cursor.draws.saved() if isinstance(cursor.draws, Draws) else cursor.draws
     draws = Draws(shared, own) if saved is None else ReplayedDraws(shared, own, saved)
     cursor.draws = draws
@@ -75,10 +76,10 @@ def plan_epoch(
     def draws() -> Draws:
         if kind is DistributedSampler:
             return Draws([], [])
-        own = streams_of(find_generators(sampler))
+        own = handles_of(find_generators(sampler))
         # Ranks may have drawn different seeds, and their samplers may need to agree.
         if seed is None or (among_ranks and options.seed is None):
-            return matching_draws(cursor, global_streams(), own)
+            return matching_draws(cursor, global_handles(), own)
         return SeededDraws(seed, cursor.epoch, own, among_ranks)
 
     def listed() -> Callable[[], Lookup]:
@@ -121,7 +122,7 @@ def _torch_shuffle(sampler: RandomSampler, layout: tuple[Any, ...]) -> Order:
     """`RandomSampler`'s order and its draws, without a Python int for every index."""
     cursor, _, batch_size, _ = layout
     length, own = len(sampler), sampler.generator
-    stream = [torch_stream(own or torch.default_generator)]
+    stream = [torch_handle(own or torch.default_generator)]
     draws = matching_draws(cursor, *(([], stream) if own else (stream, [])))
     dtype = torch.int32 if length < 1 << 31 else torch.int64
 

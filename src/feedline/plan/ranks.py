@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 
@@ -22,14 +21,6 @@ class Share(NamedTuple):
         if drop_last and not self.exact:
             return total // (batch_size * self.ranks) * batch_size
         return -(-(total - (self.rank if self.exact else 0)) // self.ranks)
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def own_rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
 
 
 def share_for(shard: bool | str) -> Share:
@@ -57,19 +48,3 @@ def agree_on_seed(seed: int, explicit: bool, share: Share) -> int:
             f"they have {[other for other, _ in seeds]}"
         )
     return int(seeds[0][0])
-
-
-def local_ranks() -> int:
-    """How many training processes share this machine, as their launcher says."""
-    for name in (
-        "LOCAL_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        "MPI_LOCALNRANKS",
-        "SLURM_STEP_TASKS_PER_NODE",
-    ):
-        # Slurm writes "4(x2)" for four tasks on each of two nodes.
-        count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
-        if count.isdigit() and int(count) > (name != "LOCAL_WORLD_SIZE"):
-            return int(count)
-    ranks = world_size()  # Under `mp.spawn`, nothing says.
-    return min(ranks, torch.cuda.device_count() or ranks) if ranks > 1 else 1

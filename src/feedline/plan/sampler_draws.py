@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.random_state import (
+from feedline.randomness.generators import (
     Generators,
-    Stream,
-    global_streams,
+    Handle,
+    global_handles,
     mix,
     states_from_text,
     states_to_text,
@@ -26,7 +26,7 @@ class Draws:
     states at both moments, a resumed epoch repeats the order.
     """
 
-    def __init__(self, shared: list[Stream], own: list[Stream]) -> None:
+    def __init__(self, shared: list[Handle], own: list[Handle]) -> None:
         self._shared, self._all = Generators(shared), Generators(shared + own)
         self._noted: list[Any] = [None, None]
         self._text: str | None = None
@@ -69,12 +69,12 @@ class _PrivateDraws(Draws):
 class ReplayedDraws(_PrivateDraws):
     """Matching mode, resumed. The sampler's own generators are set, and stay so."""
 
-    def __init__(self, shared: list[Stream], own: list[Stream], saved: str) -> None:
+    def __init__(self, shared: list[Handle], own: list[Handle], saved: str) -> None:
         super().__init__(shared, own)
         self._own, self._text, self.private = Generators(own), saved, True
         self._noted = list(states_from_text(saved))
         self._states = self._shared.save()
-        if any(noted is not None and len(noted) != len(self._all.streams) for noted in self._noted):
+        if any(noted is not None and len(noted) != len(self._all.handles) for noted in self._noted):
             raise ValueError(
                 f"the state is for a sampler with {len(self._noted[0]) - len(shared)} generators "
                 f"of its own, but this one has {len(own)}"
@@ -83,7 +83,7 @@ class ReplayedDraws(_PrivateDraws):
     def _at(self, moment: int) -> Any:
         noted = self._noted[moment]
         if noted is not None:
-            count = len(self._shared.streams)
+            count = len(self._shared.handles)
             self._states = list(noted[:count])
             self._own.restore(noted[count:])
             if moment == _FIRST_PULL:
@@ -92,15 +92,15 @@ class ReplayedDraws(_PrivateDraws):
 
 
 class SeededDraws(_PrivateDraws):
-    def __init__(self, seed: int, epoch: int, own: list[Stream], among_ranks: bool) -> None:
-        super().__init__(global_streams(), own)
+    def __init__(self, seed: int, epoch: int, own: list[Handle], among_ranks: bool) -> None:
+        super().__init__(global_handles(), own)
         self.private = True
         with self._all.preserved():
             self._shared.seed(mix(seed, epoch))
-            for stream in own:
+            for handle in own:
                 # Ranks rely on such a generator being equal, or different, as they made it.
-                state = states_to_text(stream.get()) if among_ranks else ""
-                stream.seed(mix(zlib.crc32(state.encode()) or seed, epoch, stream.salt))
+                state = states_to_text(handle.get()) if among_ranks else ""
+                handle.seed(mix(zlib.crc32(state.encode()) or seed, epoch, handle.salt))
             self._states = self._all.save()
 
     def _at(self, moment: int) -> Any:

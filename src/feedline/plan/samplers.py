@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from feedline.plan.permutation import shuffle
 from feedline.plan.schedule import Schedule
-from feedline.random_state import draw_seed
+from feedline.randomness.generators import draw_seed
 
 _INDICES_PER_STEP = 16_384
 

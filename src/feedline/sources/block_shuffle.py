@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import ConcatDataset, Sampler, Subset
 
 from feedline.protocol import Indices
-from feedline.random_state import draw_seed
-from feedline.sizes import format_bytes
+from feedline.randomness.generators import draw_seed
+from feedline.reporting.sizes import format_bytes
 from feedline.sources.column import Blocks
 from feedline.sources.source import FieldSource
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import weakref
 
-from feedline.plan.ranks import local_ranks
 from feedline.system import host
+from feedline.system.ranks import local_ranks
 
 _SMALLEST_LIMIT_BYTES = 16 << 20
 _USUAL_RANKS_PER_NODE = 8

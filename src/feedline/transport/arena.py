@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from feedline.fetch.collate import LARGE_BYTES
-from feedline.sizes import format_bytes
+from feedline.batch.collate import LARGE_BYTES
+from feedline.reporting.sizes import format_bytes
 from feedline.system import host, most_open_files
 from feedline.system.segment import Address, Segment
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline import torch_private
-from feedline.fetch.collate import LARGE_BYTES, is_plain, is_text_column, to_tensors
+from feedline.batch.collate import LARGE_BYTES, is_plain, is_text_column, to_tensors
+from feedline.system import torch_private
 from feedline.transport import pickling
 from feedline.transport.arena import Writer
 

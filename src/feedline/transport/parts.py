@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from feedline.fetch.collate import LARGE_BYTES, concatenate, map_columns, to_tensors
+from feedline.batch.collate import LARGE_BYTES, concatenate, map_columns, to_tensors
 from feedline.system import host
 from feedline.transport.arena import Writer
 from feedline.transport.codec import cut_out

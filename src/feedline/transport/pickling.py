@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline import torch_private
-from feedline.fetch.collate import NUMPY_DTYPES
+from feedline.batch.collate import NUMPY_DTYPES
+from feedline.system import torch_private
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

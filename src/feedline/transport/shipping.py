@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from feedline.object_search import is_multiprocessing_object
+from feedline.randomness.search import is_multiprocessing_object
 from feedline.system import host
 from feedline.system.segment import Address, Segment
 from feedline.transport import pickling

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from time import perf_counter
 
-from feedline.fetch.work import Cost
-from feedline.plan.ranks import local_ranks
+from feedline.batch.result import Cost
 from feedline.system import host, most_open_files
+from feedline.system.ranks import local_ranks
 from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
-from feedline.workers.interface import Pool
+from feedline.workers.pool import Pool
 
 _FIRST_INTERVAL_S = 0.03
 _LONGEST_INTERVAL_S = 1.0

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from feedline.fetch.collate import LARGE_BYTES
-from feedline.fetch.work import Cost
+from feedline.batch.collate import LARGE_BYTES
+from feedline.batch.result import Cost
 
 # A message costs about 0.2 ms on each side; these keep that to a few percent.
 TASK_S = 0.01

@@ -2,7 +2,7 @@
 
     trainer                                    worker
     SETUP    a `Setup`, once per dataset       READY     the dataset is loaded
-    TASK     a `Task`                          REPLY     a `Reply`; several if the task is slow
+    TASK     a `Request`                          REPLY     a `Reply`; several if the task is slow
     FORGET   addresses of dropped segments
     RELEASE  drop the dataset                  RELEASED  a forked worker exits instead
 
@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.fetch.work import Cost, Run
+from feedline.batch.result import Cost
+from feedline.batch.task import Task
 from feedline.system.segment import Address
 from feedline.transport import codec
 from feedline.transport.shipping import Parcel
@@ -47,16 +48,16 @@ class Setup(NamedTuple):
     surroundings: Surroundings | None
 
 
-class Task(NamedTuple):
+class Request(NamedTuple):
     number: int
-    run: Run
+    task: Task
     segment: Address
     #: For a part of a batch: its rows, and the size of the whole.
     part: tuple[slice, int] | None
 
 
 class Reply(NamedTuple):
-    task: int
+    request: int
     outcomes: int
     items: list[tuple[int, Any]]
     used_bytes: int
@@ -67,21 +68,21 @@ class Reply(NamedTuple):
     reusable: bool = True
 
 
-def pack_task(task: Task) -> bytes:
+def pack_request(request: Request) -> bytes:
     """In plain values where it can be, since every class in a pickle costs a microsecond."""
-    number, run, segment, part = task
-    if type(run.keys) is not np.ndarray or type(run.positions) is not range:
-        return codec.dumps((TASK, (number, tuple(run), tuple(segment), part, None)))
-    epoch, numbers, keys, positions, *rest = run
+    number, task, segment, part = request
+    if type(task.keys) is not np.ndarray or type(task.positions) is not range:
+        return codec.dumps((TASK, (number, tuple(task), tuple(segment), part, None)))
+    epoch, numbers, keys, positions, *rest = task
     numbers, positions = ((r.start, r.stop, r.step) for r in (numbers, positions))  # type: ignore
     fields = (epoch, numbers, keys.tobytes(), positions, *rest)
     return pickle.dumps((TASK, (number, fields, tuple(segment), part, keys.shape)))
 
 
-def unpack_task(content: Any) -> Task:
+def unpack_request(content: Any) -> Request:
     number, fields, segment, part, shape = content
     if shape is not None:
         epoch, numbers, keys, positions, *rest = fields
         keys = np.ndarray(shape, np.int64, bytearray(keys))
         fields = (epoch, range(*numbers), keys, range(*positions), *rest)
-    return Task(number, Run(*fields), Address(*segment), part)
+    return Request(number, Task(*fields), Address(*segment), part)

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from feedline.batch.result import Cost, Failure, Raw
+from feedline.batch.task import describe
 from feedline.fetch.fetcher import STOP, Fetcher, Sink
 from feedline.fetch.stream_fetcher import StreamFetcher
-from feedline.fetch.work import Cost, Failure, Raw, describe
 from feedline.transport import codec
 from feedline.transport.arena import Region, Writer
 from feedline.transport.channel import Channel
 from feedline.transport.parts import PartWriter
-from feedline.workers.messages import PACKED, PART, REPLY, SINGLE, Reply, Task
+from feedline.workers.messages import PACKED, PART, REPLY, SINGLE, Reply, Request
 
 _LONGEST_HOLD_S = 0.02
 
@@ -24,12 +25,12 @@ class Outbox(Sink):
     """One task's outcomes."""
 
     def __init__(
-        self, task: Task, region: Region, fetcher: Fetcher, channel: Channel, place: str
+        self, request: Request, region: Region, fetcher: Fetcher, channel: Channel, place: str
     ) -> None:
         super().__init__()
-        self._task, self._fetcher, self._channel, self._place = task, fetcher, channel, place
-        self._writer = Writer(region, exact=task.part is not None)
-        self._part = PartWriter(self._writer, *task.part) if task.part else None
+        self._request, self._fetcher, self._channel, self._place = request, fetcher, channel, place
+        self._writer = Writer(region, exact=request.part is not None)
+        self._part = PartWriter(self._writer, *request.part) if request.part else None
         self.allocate = (self._part or self._writer).empty
         self.started = time.perf_counter()
         self._lock = threading.Lock()
@@ -63,7 +64,7 @@ class Outbox(Sink):
                 return PART, self._pickle(self._part.part(outcome.batch))
             return PACKED, self._pickle(codec.pack([outcome.batch]))
         except Exception as error:
-            keys = self._task.run.keys[number]
+            keys = self._request.task.keys[number]
             stream = isinstance(self._fetcher, StreamFetcher)
             batch = "a batch of the stream" if stream else f"the batch of indices {describe(keys)}"
             failure = Failure(error, f"pickling {batch}").detached(self._place)
@@ -98,11 +99,11 @@ class Outbox(Sink):
         with self._lock:
             # Counted first: the check vouches only for what was finished before it.
             count = len(self.outcomes)
-            if 0 < count < len(self._task.run.numbers) - self.sent and (
+            if 0 < count < len(self._request.task.numbers) - self.sent and (
                 self.check is None or self.check()
             ):
                 items = self._take_items(count)
-                reply = Reply(self._task.number, count, items, self._writer.used, [])
+                reply = Reply(self._request.number, count, items, self._writer.used, [])
                 self._channel.post((REPLY, reply))
 
     def send_last(self, cost: Cost) -> bool:
@@ -114,8 +115,8 @@ class Outbox(Sink):
             end = time.perf_counter()
             cost.transfer_s += self._encoding_s + end - start
             cost.bytes = self._writer.used + self._inline_bytes
-            if self._task.part:
-                rows, batch_size = self._task.part
+            if self._request.part:
+                rows, batch_size = self._request.part
                 cost.batches = (rows.stop - rows.start) / batch_size
                 cost.bytes = int(cost.bytes * cost.batches)
             notes = []
@@ -123,7 +124,7 @@ class Outbox(Sink):
                 notes, self._fetcher.notes = self._fetcher.notes, []
             reusable = self._writer.finish()
             used, span = self._writer.used, (self.started, end)
-            reply = Reply(self._task.number, count, items, used, notes, cost, span, reusable)
+            reply = Reply(self._request.number, count, items, used, notes, cost, span, reusable)
             has_users_objects = cost.skipped or any(note.state for note in notes)
             self._channel.send((codec.dumps if has_users_objects else pickle.dumps)((REPLY, reply)))
             return reusable

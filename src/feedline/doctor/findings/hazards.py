@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from feedline.display import counted
 from feedline.doctor import sweep
 from feedline.doctor.evidence import Evidence
 from feedline.doctor.findings.finding import Finding
-from feedline.sizes import format_bytes, parse_bytes
+from feedline.reporting.display import counted
+from feedline.reporting.sizes import format_bytes, parse_bytes
 from feedline.system import host
 
 _BIG_LIST_BYTES = 20_000_000

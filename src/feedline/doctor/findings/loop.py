@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
-from feedline.display import counted, format_rate, format_seconds
 from feedline.doctor.evidence import NOTICEABLE, Evidence
 from feedline.doctor.findings.finding import Finding, gain_without
 from feedline.doctor.subject import Setting
+from feedline.reporting.display import counted, format_rate, format_seconds
 from feedline.tuning.monitor import cores_per_rank
 
 _CLEARLY = 1.4

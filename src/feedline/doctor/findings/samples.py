@@ -6,11 +6,11 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from feedline.display import counted, format_seconds
 from feedline.doctor.evidence import NOTICEABLE, Evidence
 from feedline.doctor.findings.finding import Finding, gain_without
 from feedline.doctor.survey import Survey
 from feedline.doctor.watchers import Call
+from feedline.reporting.display import counted, format_seconds
 
 _NEARLY_EVERY = 0.8
 _MANY_ROWS = 8

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from feedline.sizes import parse_bytes
+from feedline.reporting.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.cached import ranks
 from feedline.sources.cached.draw_watch import DrawWatch

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.random_state import Generators, find_generators, global_streams, streams_of
-from feedline.sample_rng import current
+from feedline.randomness.generators import Generators, find_generators, global_handles, handles_of
+from feedline.randomness.sample import current
 from feedline.sources.cached.encoding import encode
 from feedline.sources.runs import Bytes
 
@@ -32,8 +32,8 @@ class DrawWatch:
     def read(self, index: int) -> Bytes:
         """The encoded sample."""
         if self not in _generators:
-            own = streams_of(find_generators(self._dataset))
-            _generators[self] = Generators(global_streams() + own)
+            own = handles_of(find_generators(self._dataset))
+            _generators[self] = Generators(global_handles() + own)
         self._threads.add(threading.get_ident())
         self._reads += 1
         sample, moved = self._watched(index, _generators[self])

@@ -14,7 +14,7 @@ from feedline.sources.extras import importing_extra
 with importing_extra("hdf5"):
     from feedline.sources.hdf5 import columns, handles
 
-from feedline.sizes import parse_bytes
+from feedline.reporting.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.column import Column, IndexColumn, PathColumn, native
 from feedline.sources.data_files import LazyFile, raw_file

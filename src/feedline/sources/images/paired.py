@@ -11,13 +11,13 @@ from typing import Any
 from PIL import Image
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from feedline.packed_list import PackedList
 from feedline.protocol import BatchContext, Indices
 from feedline.sources.batch_transforms import refuse_if_lost
 from feedline.sources.images.decoding import MAX_PIXELS
 from feedline.sources.images.pipeline import Shape
 from feedline.sources.images.source import PictureSource
 from feedline.sources.listing import list_files, pair_by_name
+from feedline.sources.packed_list import PackedList
 from feedline.sources.source import Transform
 
 Folder = str | os.PathLike[str]

@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.sample_rng import draw_integer
+from feedline.randomness.sample import draw_integer
 from feedline.sources.images import geometry
 from feedline.sources.images.conversion import (
     FOLDS,

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline.packed_list import PackedList
+from feedline.sources.packed_list import PackedList
 
 
 class Samples(Sequence[tuple[str, Any]]):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from feedline.protocol import BatchContext, Scaled
-from feedline.sizes import parse_bytes
+from feedline.reporting.sizes import parse_bytes
 from feedline.sources import cache_budget
 from feedline.sources.images.cache import PictureCache, sizing_of
 from feedline.sources.images.conversion import Pending

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.packed_list import PackedList
 from feedline.sources.column import Column, IndexColumn, PathColumn
 from feedline.sources.layout import Layout, Marker
 from feedline.sources.listing import list_files, pair_by_name
 from feedline.sources.npy.columns import FolderColumn, file_column
+from feedline.sources.packed_list import PackedList
 from feedline.sources.source import FieldSource, Transform
 
 __all__ = ["NpyDataset"]

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Subset
 
 from feedline.protocol import BatchContext, Indices
-from feedline.random_state import mix
-from feedline.sample_rng import draw_integer
+from feedline.randomness.generators import mix
+from feedline.randomness.sample import draw_integer
 from feedline.sources.arrays import ArrayDataset
 from feedline.sources.column import Blocks, Column
 from feedline.sources.runs import Shape

@@ -15,10 +15,10 @@ from typing import Any
 
 from feedline.system import host
 from feedline.transport.channel import Channel, keep_from_children
-from feedline.workers import inherited_files, serve
-from feedline.workers.board import EXIT_CODE, PID, RUNNING, SLOTS, Board
+from feedline.workers.local import inherited_files, serve
+from feedline.workers.local.board import EXIT_CODE, PID, RUNNING, SLOTS, Board
+from feedline.workers.local.serve import Inheritance, Link
 from feedline.workers.messages import TASK_NUMBER
-from feedline.workers.serve import Inheritance, Link
 
 _REAP_S = 0.5
 _NO_MORE = -1
@@ -91,10 +91,10 @@ def _group_signals_held(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _start(context: Any, target: Callable[..., None], link: Link, gifts: Inheritance) -> Any:
-    if gifts.recipe is not None:
-        gifts = gifts._replace(open_files=inherited_files.note_open_files())
-    process = context.Process(target=target, args=(link, gifts), daemon=True)
+def _start(context: Any, target: Callable[..., None], link: Link, inheritance: Inheritance) -> Any:
+    if inheritance.recipe is not None:
+        inheritance = inheritance._replace(open_files=inherited_files.note_open_files())
+    process = context.Process(target=target, args=(link, inheritance), daemon=True)
     with _group_signals_held(context.get_start_method()):
         process.start()
     return process

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from feedline import torch_private
 from feedline.devices.cuda import Cuda
 from feedline.devices.moves import Move, find_device
 from feedline.devices.prefetch import Prefetch
-from feedline.fetch.work import Recipe
+from feedline.fetch.recipe import Recipe
 from feedline.options import Options
+from feedline.system import torch_private
 from feedline.transport.arena import Arena
 
 

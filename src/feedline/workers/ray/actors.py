@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.fetch.work import Recipe
+from feedline.fetch.recipe import Recipe
 from feedline.transport import pickling, shipping
-from feedline.workers.ray_worker import FeedlineWorker, Shipment
+from feedline.workers.ray.worker import FeedlineWorker, Shipment
 
 try:
     import ray

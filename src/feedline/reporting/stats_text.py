@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from feedline.display import counted, format_rate, format_seconds, printable
-from feedline.sizes import format_bytes
+from feedline.reporting.display import counted, format_rate, format_seconds, printable
+from feedline.reporting.sizes import format_bytes
 from feedline.tuning.monitor import cores_per_rank
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.object_search import locate_generators
+from feedline.randomness.search import locate_generators
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -40,7 +40,7 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-class Stream(NamedTuple):
+class Handle(NamedTuple):
     """One generator."""
 
     seed: Callable[[int], object]  # Takes 64 bits.
@@ -52,8 +52,8 @@ class Stream(NamedTuple):
     salt: int = 0
 
 
-def torch_stream(generator: torch.Generator) -> Stream:
-    return Stream(
+def torch_handle(generator: torch.Generator) -> Handle:
+    return Handle(
         generator.manual_seed,
         lambda: generator.get_state().numpy(),
         lambda state: generator.set_state(torch.from_numpy(state)),
@@ -61,15 +61,15 @@ def torch_stream(generator: torch.Generator) -> Stream:
     )
 
 
-def _python_stream(generator: Any) -> Stream:
-    return Stream(generator.seed, generator.getstate, generator.setstate, generator.getstate)
+def _python_handle(generator: Any) -> Handle:
+    return Handle(generator.seed, generator.getstate, generator.setstate, generator.getstate)
 
 
-def _legacy_numpy_stream(generator: Any) -> Stream:
+def _legacy_numpy_handle(generator: Any) -> Handle:
     bits = generator._bit_generator
     if type(bits) is not np.random.MT19937:  # `seed` refuses the others.
         get_state = functools.partial(generator.get_state, legacy=False)
-        return _numpy_stream(bits)._replace(get=get_state, set=generator.set_state)
+        return _numpy_handle(bits)._replace(get=get_state, set=generator.set_state)
     # `get_state` and `set_state` take 20 us each. The C state is 624 words and a position.
     memory = (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)
     memory.owner = bits  # type: ignore[attr-defined]
@@ -91,25 +91,25 @@ def _legacy_numpy_stream(generator: Any) -> Stream:
         restore(state)
         return state
 
-    return Stream(lambda seed: reseed(seed >> 32), save, restore, words.tobytes)
+    return Handle(lambda seed: reseed(seed >> 32), save, restore, words.tobytes)
 
 
-def _numpy_stream(bits: np.random.BitGenerator) -> Stream:
+def _numpy_handle(bits: np.random.BitGenerator) -> Handle:
     def set_state(state: Any) -> None:
         bits.state = state
 
-    return Stream(lambda seed: set_state(type(bits)(seed).state), lambda: bits.state, set_state)
+    return Handle(lambda seed: set_state(type(bits)(seed).state), lambda: bits.state, set_state)
 
 
-def _stream_of(value: object) -> Stream | None:
+def _handle_of(value: object) -> Handle | None:
     if isinstance(value, torch.Generator):
-        return torch_stream(value) if value.device.type == "cpu" else None
+        return torch_handle(value) if value.device.type == "cpu" else None
     if isinstance(value, np.random.Generator):
-        return _numpy_stream(value.bit_generator)
+        return _numpy_handle(value.bit_generator)
     if isinstance(value, np.random.RandomState):
-        return _legacy_numpy_stream(value)
+        return _legacy_numpy_handle(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _python_stream(value)
+        return _python_handle(value)
     return None
 
 
@@ -138,25 +138,25 @@ def states_from_text(text: str) -> Any:
 class Generators:
     """Several generators, seeded, saved and restored together."""
 
-    def __init__(self, streams: Iterable[Stream]) -> None:
-        self.streams = list(streams)
+    def __init__(self, handles: Iterable[Handle]) -> None:
+        self.handles = list(handles)
         # Odd multipliers give each its own seed: all three libraries use the Mersenne Twister.
-        self._seeders = [(s.seed, mix(s.salt) | 1) for s in self.streams]
+        self._seeders = [(s.seed, mix(s.salt) | 1) for s in self.handles]
 
     def seed(self, key: int) -> None:
         for seed, multiplier in self._seeders:
             seed(key * multiplier & _MASK_64)
 
     def save(self) -> list[Any]:
-        return [stream.get() for stream in self.streams]
+        return [handle.get() for handle in self.handles]
 
     def restore(self, states: Sequence[Any]) -> None:
-        for stream, state in zip(self.streams, states, strict=True):
-            stream.set(state)
+        for handle, state in zip(self.handles, states, strict=True):
+            handle.set(state)
 
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one if any generator was drawn from or seeded in between."""
-        return [look() if look else pickle.dumps(get()) for _, get, _, look, _ in self.streams]
+        return [look() if look else pickle.dumps(get()) for _, get, _, look, _ in self.handles]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -167,12 +167,12 @@ class Generators:
             self.restore(states)
 
 
-def global_streams() -> list[Stream]:
+def global_handles() -> list[Handle]:
     """torch's CPU generator, NumPy's global one and `random`'s."""
     return [
-        torch_stream(torch.default_generator)._replace(salt=-1),
-        _legacy_numpy_stream(np.random.mtrand._rand)._replace(salt=-2),
-        _python_stream(random)._replace(salt=-3),
+        torch_handle(torch.default_generator)._replace(salt=-1),
+        _legacy_numpy_handle(np.random.mtrand._rand)._replace(salt=-2),
+        _python_handle(random)._replace(salt=-3),
     ]
 
 
@@ -186,12 +186,12 @@ def twin_salts(owned: dict[int, Any]) -> dict[int, int]:
     Users seed two generators alike to crop a picture and its mask alike.
     """
     first: dict[str, int] = {}
-    streams = streams_of(owned.values(), owned) if len(owned) > 1 else []
-    ways = {s.salt: first.setdefault(states_to_text(s.get()), s.salt) for s in streams}
+    handles = handles_of(owned.values(), owned) if len(owned) > 1 else []
+    ways = {s.salt: first.setdefault(states_to_text(s.get()), s.salt) for s in handles}
     return {way: twin for way, twin in ways.items() if twin != way}
 
 
-def streams_of(generators: Iterable[object], salts: Iterable[int] = ()) -> list[Stream]:
+def handles_of(generators: Iterable[object], salts: Iterable[int] = ()) -> list[Handle]:
     """Without `salts`, each is seeded according to its place in the list."""
-    salted = zip(map(_stream_of, generators), salts or itertools.count(), strict=False)
-    return [stream._replace(salt=salt) for stream, salt in salted if stream is not None]
+    salted = zip(map(_handle_of, generators), salts or itertools.count(), strict=False)
+    return [handle._replace(salt=salt) for handle, salt in salted if handle is not None]

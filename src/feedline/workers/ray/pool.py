@@ -16,17 +16,19 @@ from typing import Any
 
 import cloudpickle
 
-from feedline.fetch.collate import LARGE_BYTES
-from feedline.fetch.work import Deferred, Recipe, Run, name_sample
+from feedline.batch.collate import LARGE_BYTES
+from feedline.batch.result import Deferred
+from feedline.batch.task import Task, name_sample
+from feedline.fetch.recipe import Recipe
 from feedline.system import host
 from feedline.transport.arena import Arena
-from feedline.workers import ray_actors
 from feedline.workers.deaths import Death, Recovery
-from feedline.workers.interface import Loaded
+from feedline.workers.local.pool import decoded
 from feedline.workers.messages import Reply
-from feedline.workers.pool import decoded
-from feedline.workers.ray_actors import Actor
-from feedline.workers.ray_worker import Answer, clock_offset
+from feedline.workers.pool import Result
+from feedline.workers.ray import actors as ray_actors
+from feedline.workers.ray.actors import Actor
+from feedline.workers.ray.worker import Answer, clock_offset
 
 import ray  # isort: skip  # After `ray_actors`, which says how to install it.
 
@@ -44,7 +46,7 @@ class _Worker:
     #: The call that it must answer before it is ready.
     preparing: Any = None
     #: By the reference to the answer, oldest first.
-    tasks: dict[Any, Run] = field(default_factory=dict)
+    tasks: dict[Any, Task] = field(default_factory=dict)
     leaving: bool = False
     #: Whether it has yet to show that an actor can start at all.
     untried: bool = True
@@ -72,7 +74,7 @@ class RayPool:
         self._idle = idle
         self._shipment = ray_actors.ship(recipe)
         self._workers: list[_Worker] = []
-        self._backlog: deque[Run] = deque()
+        self._backlog: deque[Task] = deque()
         self.resize(count)
 
     def _staying(self) -> list[_Worker]:
@@ -130,9 +132,9 @@ class RayPool:
         if ray_actors.current_job() != self._job:
             raise RuntimeError("this process has left the Ray cluster that its workers ran on")
 
-    def submit(self, run: Run, worker: int | None = None, parts: int = 1) -> None:
+    def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
         self._check_job()
-        self._backlog.append(run)
+        self._backlog.append(task)
         self._dispatch()
 
     def _dispatch(self) -> None:
@@ -142,10 +144,10 @@ class RayPool:
             worker = min(started, key=lambda worker: len(worker.tasks))
             if others_coming and len(worker.tasks) >= _TASKS_WHILE_OTHERS_START:
                 return
-            run = self._backlog.popleft()
-            worker.tasks[worker.actor.handle.load.remote(cloudpickle.dumps(run))] = run
+            task = self._backlog.popleft()
+            worker.tasks[worker.actor.handle.load.remote(cloudpickle.dumps(task))] = task
 
-    def poll(self, timeout_s: float) -> list[Loaded]:
+    def poll(self, timeout_s: float) -> list[Result]:
         calls = {
             call: worker
             for worker in self._workers
@@ -170,7 +172,7 @@ class RayPool:
         self._dispatch()
         return news
 
-    def _receive(self, worker: _Worker, call: Any) -> list[Loaded]:
+    def _receive(self, worker: _Worker, call: Any) -> list[Result]:
         try:
             answer = ray.get(call)
         except ray.exceptions.RayError as error:
@@ -185,12 +187,12 @@ class RayPool:
             self._set_up(worker)
         return []
 
-    def _accept(self, worker: _Worker, run: Run, answer: Answer) -> Loaded:
+    def _accept(self, worker: _Worker, task: Task, answer: Answer) -> Result:
         start = time.perf_counter()
         reply: Reply = pickle.loads(answer.message)[1]
         outcomes: list[Any]
         # Whatever the loop keeps or edits must not lie in the object store.
-        if len(run.numbers) > 1:
+        if len(task.numbers) > 1:
             outcomes = [Deferred(decoded(reply.items, answer.memory, copy=True))] * reply.outcomes
         elif reply.used_bytes < LARGE_BYTES or not self._arena.may_lease():
             outcomes = list(decoded(reply.items, answer.memory, copy=True))
@@ -201,7 +203,7 @@ class RayPool:
         self._recovery.note_progress()
         lag_s = answer.clock_offset_s - clock_offset()
         span = (reply.span[0] + lag_s, reply.span[1] + lag_s)
-        return Loaded(run.epoch, run.numbers, outcomes, (), worker.number, reply.cost, span)
+        return Result(task.epoch, task.numbers, outcomes, (), worker.number, reply.cost, span)
 
     def _decode_in_arena(self, reply: Reply, answer: Answer) -> list[Any]:
         """Its pages are reused, and a GPU can read them where they are."""
@@ -220,10 +222,10 @@ class RayPool:
         """What a worker is at, in words and as a place in the run."""
         if worker.preparing is not None or not worker.tasks:
             return "", None
-        run = next(iter(worker.tasks.values()))
-        words = name_sample(run.keys[0], -1, self._batched)
-        more = f" and {len(run.numbers) - 1} more batches" if len(run.numbers) > 1 else ""
-        return words + more, (run.epoch, run.positions[0])
+        task = next(iter(worker.tasks.values()))
+        words = name_sample(task.keys[0], -1, self._batched)
+        more = f" and {len(task.numbers) - 1} more batches" if len(task.numbers) > 1 else ""
+        return words + more, (task.epoch, task.positions[0])
 
     def _bury(self, worker: _Worker, error: Exception) -> None:
         self._remove(worker)
@@ -240,12 +242,12 @@ class RayPool:
             self._recovery.note_progress()
         self._recovery.judge(Death(str(worker), None, *self._loading(worker), str(error), starved))
         # One by one, so that a batch which kills its worker can be named.
-        runs = [
-            run.cut(slice(number, number + 1))
-            for run in worker.tasks.values()
-            for number in range(len(run.numbers))
+        tasks = [
+            task.cut(slice(number, number + 1))
+            for task in worker.tasks.values()
+            for number in range(len(task.numbers))
         ]
-        self._backlog.extendleft(reversed(runs))
+        self._backlog.extendleft(reversed(tasks))
         self.resize(self._count)
 
     def describe(self) -> str:

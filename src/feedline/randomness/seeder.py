@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.fetch.work import Recipe
-from feedline.object_search import Blanks, locate_generators
+from feedline.fetch.recipe import Recipe
 from feedline.protocol import Indices
-from feedline.random_state import Generators, global_streams, mix, streams_of, twin_salts
-from feedline.sample_rng import current
+from feedline.randomness.generators import Generators, global_handles, handles_of, mix, twin_salts
+from feedline.randomness.sample import current
+from feedline.randomness.search import Blanks, locate_generators
 
 # Seeding a slower sample costs under 4%, which is not worth fetching any sample twice.
 _CHEAP_SAMPLE_S = 200e-6
@@ -75,7 +75,7 @@ class Seeder:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._twins = recipe, recipe.twins
         self._owned: dict[int, Any] = {}
-        self.generators = Generators(global_streams())
+        self.generators = Generators(global_handles())
         self._adopt()
         # Datasets make generators on first use, and the first run may do so anywhere.
         self._first_run = True
@@ -97,8 +97,8 @@ class Seeder:
         if self._twins is None:
             self._twins = twin_salts(owned)
         if owned or before:
-            own = streams_of(owned.values(), [self._twins.get(way, way) for way in owned])
-            self._owned, self.generators = owned, Generators(global_streams() + own)
+            own = handles_of(owned.values(), [self._twins.get(way, way) for way in owned])
+            self._owned, self.generators = owned, Generators(global_handles() + own)
         return not owned.keys() <= before.keys()
 
     def may_have_more(self) -> bool:

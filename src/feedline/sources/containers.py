@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, TensorDataset
 
-from feedline.fetch.collate import LARGE_BYTES, NUMPY_DTYPES, concatenate, is_plain, map_columns
+from feedline.batch.collate import LARGE_BYTES, NUMPY_DTYPES, concatenate, is_plain, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
 
 _address_of = torch.Tensor.data_ptr
@@ -252,12 +252,34 @@ def needs_getitems(dataset: Any, seeded: bool) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
-def epoch_listeners(dataset: Any) -> list[Any]:
-    """The dataset if it has `set_epoch`, or else those that do inside torch's containers."""
+def leaves(dataset: Any) -> list[Any]:
+    """The datasets inside torch's containers, each once; or the dataset itself."""
     kind = type(dataset)
     if kind is Subset:
-        return epoch_listeners(dataset.dataset)
+        return leaves(dataset.dataset)
     if kind in (ConcatDataset, ChainDataset, StackDataset):
         members = _members(dataset) if isinstance(dataset.datasets, Collection) else []
-        return list({id(d): d for member in members for d in epoch_listeners(member)}.values())
-    return [dataset] if callable(getattr(kind, "set_epoch", None)) else []
+        return list({id(leaf): leaf for member in members for leaf in leaves(member)}.values())
+    return [dataset]
+
+
+def epoch_listeners(dataset: Any) -> list[Any]:
+    return [leaf for leaf in leaves(dataset) if callable(getattr(type(leaf), "set_epoch", None))]
+
+
+def without_subsets(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:
+    """The dataset inside any `Subset`s, and these keys as its own."""
+    while type(dataset) is Subset:
+        inner, dataset = dataset.indices, dataset.dataset
+        keys = [inner[key] for key in keys]
+    return dataset, keys
+
+
+def offers_scaled(dataset: Any) -> bool:
+    """Whether every source in the dataset may leave its scaling to the loader's device."""
+    if type(dataset) is Subset:
+        return offers_scaled(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(offers_scaled, dataset.datasets))
+    reader = next((base for base in type(dataset).__mro__ if "read_batch" in vars(base)), object)
+    return bool(vars(reader).get("offers_scaled"))

@@ -1,66 +1,15 @@
-"""What a fetcher is given, and what it gives back."""
+"""What loading a task gives back. An outcome is a batch, or a `Failure` in its place."""
 
 from __future__ import annotations
 
 import heapq
-import reprlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
-from feedline import torch_private
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Everything that is fixed while a set of workers lives."""
-
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    worker_init_fn: Callable[[int], None] | None
-    batch_size: int | None  # Only streams need it; a map dataset's batches come from the plan.
-    batched: bool
-    drop_last: bool
-    seeded: bool
-    #: Seeded mode's seed, or the base seed that matching mode drew.
-    seed: int
-    epoch: int
-    threads: int = 1
-    skip_errors: bool = False
-    #: For workers, `twin_salts` as it was before any `worker_init_fn`.
-    twins: Mapping[int, int] | None = None
-    #: Whether the trainer finishes `protocol.Scaled` columns.
-    scales_late: bool = False
-
-
-class Run(NamedTuple):
-    """Some batches of one epoch."""
-
-    epoch: int
-    #: Each batch's number in the epoch, counted from where this iterator started.
-    numbers: range
-    #: For each batch, what the sampler gave. An array has a row for each.
-    keys: Any
-    #: The position of each batch's first sample in the epoch's global order.
-    positions: Sequence[int]
-    #: The distance between the positions of a batch's samples.
-    stride: int = 1
-    #: Keys that may replace a bad sample, after its own batch's. None allows any index.
-    spares: Sequence[Any] | None = None
-    #: What the dataset's `set_epoch` has been given since the workers got their copies. All of it,
-    #: since a worker may have missed an epoch, and the calls may build on each other.
-    told: tuple[int, ...] = ()
-
-    def cut(self, part: slice) -> Run:
-        return Run(self.epoch, self.numbers[part], self.keys[part], self.positions[part], *self[4:])
-
-    def part(self, rows: slice) -> Run:
-        """Some rows of this run's only batch."""
-        keys = self.keys[:, rows] if type(self.keys) is np.ndarray else [self.keys[0][rows]]
-        return self._replace(keys=keys, positions=[self.positions[0] + rows.start * self.stride])
+from feedline.batch.task import describe
+from feedline.system import torch_private
 
 
 class Skipped(NamedTuple):
@@ -115,25 +64,6 @@ class Cost:
         self.worker_bytes = max(self.worker_bytes, other.worker_bytes)
         if other.slowest:
             self.slowest = sorted(self.slowest + other.slowest)[-SLOWEST_KEPT:]
-
-
-_short = reprlib.Repr()
-_short.maxlist = _short.maxtuple = 16
-_short.maxstring = _short.maxother = 200
-
-
-def describe(key: Any) -> str:
-    """A key, or a batch of them, for a message."""
-    return _short.repr(key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key)
-
-
-def name_sample(keys: Any, row: int, batched: bool) -> str:
-    """Words for a batch's sample, or for the whole batch if `row` is negative."""
-    if not batched:
-        return f"index {describe(keys)}"
-    if row < 0 or not hasattr(keys, "__getitem__"):
-        return f"the indices {describe(keys)}"
-    return f"index {describe(keys[row])}"
 
 
 class Failure:

@@ -15,16 +15,16 @@ import sys
 import time
 from typing import Any
 
-from feedline import thread_pools
 from feedline.fetch.fetcher import STOP
-from feedline.fetch.work import Recipe
+from feedline.fetch.recipe import Recipe
+from feedline.system import thread_pools
 from feedline.system.segment import Segment
 from feedline.transport.channel import Selector
 from feedline.transport.shipping import Shipment
 from feedline.workers import messages
-from feedline.workers.launch import Child, Launcher
+from feedline.workers.local.launch import Child, Launcher
+from feedline.workers.local.serve import Inheritance
 from feedline.workers.messages import Setup, Surroundings
-from feedline.workers.serve import Inheritance
 
 _TO_FINISH_SAMPLE_S = 0.4
 _TO_UNWIND_S = 0.2
@@ -32,7 +32,7 @@ _QUICK_EXIT_S = 0.05
 _RELEASED = pickle.dumps((messages.RELEASED, None), pickle.HIGHEST_PROTOCOL)
 
 
-class Crew:
+class Processes:
     def __init__(self, context: Any) -> None:
         self.context = context
         self.forks = context.get_start_method() == "fork"
@@ -71,7 +71,7 @@ class Crew:
         if self.forks and recipe.seeded:
             thread_pools.find_libraries()
         for _ in range(count):
-            self.hire(count)
+            self.add_worker(count)
         if self.forks and may_grow:
             self.launcher.freeze()
 
@@ -86,7 +86,7 @@ class Crew:
         for child in self.selector.wait(0):  # An idle process says nothing, unless it has died.
             self.remove(child)
 
-    def hire(self, count: int) -> None:
+    def add_worker(self, count: int) -> None:
         """Add a worker, to make `count` in the end."""
         child = next((child for child in self.children if child.worker_id is None), None)
         if child is None:

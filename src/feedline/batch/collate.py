@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline import torch_private
-from feedline.fetch.work import describe
+from feedline.batch.task import describe
+from feedline.system import torch_private
 
 Allocate = Callable[[tuple[int, ...], Any], NDArray[Any]]
 

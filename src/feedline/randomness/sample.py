@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import torch
 
-from feedline.random_state import mix
+from feedline.randomness.generators import mix
 
 
 class _Current(threading.local):

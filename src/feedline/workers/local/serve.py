@@ -6,30 +6,26 @@ import contextlib
 import gc
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from feedline import thread_pools, torch_private
-from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
-from feedline.fetch.make import make_fetcher
-from feedline.fetch.work import Cost, Failure, Recipe, Run
-from feedline.random_state import mix
-from feedline.system import host
+from feedline.batch.result import Cost
+from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Stopped
+from feedline.fetch.recipe import Recipe
+from feedline.fetch.startup import start_fetcher
+from feedline.system import host, torch_private
 from feedline.system.segment import Address
 from feedline.transport import shipping
 from feedline.transport.arena import Region
 from feedline.transport.channel import Channel, Selector, keep_from_children
-from feedline.workers import inherited_files, messages
-from feedline.workers.board import NO_TASK, PID, TASK, Board
-from feedline.workers.messages import Setup, Task
+from feedline.workers import messages
+from feedline.workers.local import inherited_files
+from feedline.workers.local.board import NO_TASK, PID, TASK, Board
+from feedline.workers.messages import Request, Setup
 from feedline.workers.outbox import Courier, Outbox
 
 #: Terminals and job schedulers send these to the whole group; only the trainer should react.
@@ -99,52 +95,6 @@ def await_lifeline() -> None:
     time.sleep(1)
 
 
-def _seed_torch(seed: int) -> None:
-    # `manual_seed` formats the whole stack for each kind of device: 7 ms, after a fork.
-    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", sys.maxsize), 0
-    torch.manual_seed(seed)
-    sys.tracebacklimit = limit
-
-
-def _start_as_torch_does(recipe: Recipe, worker_id: int, num_workers: int) -> None:
-    base_seed = mix(recipe.seed, recipe.epoch) >> 2 if recipe.seeded else recipe.seed
-    seed = base_seed + worker_id
-    thread_pools.limit_in_worker(recipe.seeded)
-    random.seed(seed)
-    _seed_torch(seed)
-    np.random.seed(torch_private.numpy_worker_seed(base_seed, worker_id))
-    torch_private.set_worker_info(worker_id, num_workers, seed, recipe.dataset)
-
-
-class _Failed(Fetcher):
-    """Answers every task with the error that kept the worker from starting."""
-
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(Recipe(None, list, None, None, False, False, False, 0, 0), in_worker=True)
-        self._failure = failure
-
-    def load_run(self, run: Run, sink: Sink) -> None:
-        for _ in run.numbers:
-            sink.add(self._failure)
-
-
-def start_fetcher(get_recipe: Callable[[], Recipe], worker_id: int, num_workers: int) -> Fetcher:
-    """A worker's fetcher. If it cannot start, one that answers every task with the error."""
-    step = "unpickling the dataset"
-    try:
-        recipe = get_recipe()
-        _start_as_torch_does(recipe, worker_id, num_workers)
-        step = "running worker_init_fn"
-        if recipe.worker_init_fn is not None:
-            recipe.worker_init_fn(worker_id)
-        step = "examining the dataset"
-        fetcher = make_fetcher(recipe, worker_id)
-    except Exception as error:
-        fetcher = _Failed(Failure(error, step, fetching=True))
-    fetcher.collator.serve_default_collate()
-    return fetcher
-
-
 class _Worker:
     def __init__(self, link: Link, inheritance: Inheritance, board: Board) -> None:
         self._inheritance = inheritance
@@ -187,7 +137,7 @@ class _Worker:
         for kind, content in self._messages():
             if kind == messages.TASK:
                 with contextlib.suppress(Stopped):
-                    self._load(messages.unpack_task(content))
+                    self._load(messages.unpack_request(content))
                 self._courier.watch(None)
                 self._cells[TASK] = NO_TASK
             elif kind == messages.FORGET:
@@ -228,22 +178,24 @@ class _Worker:
         gc.freeze()
         return clean
 
-    def _load(self, task: Task) -> None:
+    def _load(self, request: Request) -> None:
         fetcher, cells = self._fetcher, self._cells
         if fetcher is None or cells[STOP]:
             return
-        cells[BATCH], cells[ROW], cells[TASK] = 0, NO_ROW, task.number
-        if task.segment not in self._regions:
-            self._regions[task.segment] = Region(task.segment)
-        outbox = Outbox(task, self._regions[task.segment], fetcher, self._channel, self._place)
+        cells[BATCH], cells[ROW], cells[TASK] = 0, NO_ROW, request.number
+        if request.segment not in self._regions:
+            self._regions[request.segment] = Region(request.segment)
+        outbox = Outbox(
+            request, self._regions[request.segment], fetcher, self._channel, self._place
+        )
         fetcher.allocate, fetcher.cost = outbox.allocate, Cost()
-        if len(task.run.numbers) > 1:
+        if len(request.task.numbers) > 1:
             self._courier.watch(outbox)
         cpu_before = time.process_time()
-        fetcher.load_run(task.run, outbox)
+        fetcher.load_task(request.task, outbox)
         self._measure(fetcher.cost, cpu_before)
         if not outbox.send_last(fetcher.cost):
-            self._regions.pop(task.segment).close()
+            self._regions.pop(request.segment).close()
 
     def _measure(self, cost: Cost, cpu_before: float) -> None:
         cost.cpu_s = time.process_time() - cpu_before

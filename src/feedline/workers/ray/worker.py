@@ -13,15 +13,15 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import torch_private
+from feedline.batch.result import Cost
 from feedline.fetch.fetcher import Fetcher
-from feedline.fetch.work import Cost, Recipe
-from feedline.system import host
+from feedline.fetch.recipe import Recipe
+from feedline.fetch.startup import start_fetcher
+from feedline.system import host, torch_private
 from feedline.transport import shipping
 from feedline.transport.arena import Region
 from feedline.transport.channel import Channel
-from feedline.workers import serve
-from feedline.workers.messages import Task
+from feedline.workers.messages import Request
 from feedline.workers.outbox import Outbox
 
 
@@ -78,18 +78,18 @@ class FeedlineWorker:
             return recipe
 
         self._place = f"DataLoader worker {worker_id} ({self.identify()})"
-        self._fetcher = serve.start_fetcher(unpack, worker_id, num_workers)
+        self._fetcher = start_fetcher(unpack, worker_id, num_workers)
 
-    def load(self, pickled_run: bytes) -> Answer:
+    def load(self, pickled_task: bytes) -> Answer:
         fetcher, region, channel = self._fetcher, self._region, _LastMessage()
         assert fetcher is not None
-        task = Task(0, pickle.loads(pickled_run), region.segment.address, None)
-        outbox = Outbox(task, region, fetcher, cast(Channel, channel), self._place)
+        request = Request(0, pickle.loads(pickled_task), region.segment.address, None)
+        outbox = Outbox(request, region, fetcher, cast(Channel, channel), self._place)
         # All that is allocated crosses the network, even what a user's collation then discards.
         fetcher.allocate = outbox.allocate if fetcher.divisible else np.empty
         fetcher.cost = Cost()
         cpu_before, runnable_before = time.process_time(), host.runnable_seconds()
-        fetcher.load_run(task.run, outbox)
+        fetcher.load_task(request.task, outbox)
         fetcher.cost.cpu_s = time.process_time() - cpu_before
         fetcher.cost.runnable_s = host.runnable_seconds() - runnable_before
         if not outbox.send_last(fetcher.cost):

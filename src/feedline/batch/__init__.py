@@ -1,0 +1,1 @@
+"""What a loader is asked for, what comes back, and how samples become a batch."""

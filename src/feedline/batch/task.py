@@ -1,0 +1,57 @@
+"""The unit of work: some batches of one epoch, as the sampler's keys."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Task(NamedTuple):
+    """Some batches of one epoch."""
+
+    epoch: int
+    #: Each batch's number in the epoch, counted from where this iterator started.
+    numbers: range
+    #: For each batch, what the sampler gave. An array has a row for each.
+    keys: Any
+    #: The position of each batch's first sample in the epoch's global order.
+    positions: Sequence[int]
+    #: The distance between the positions of a batch's samples.
+    stride: int = 1
+    #: Keys that may replace a bad sample, after its own batch's. None allows any index.
+    spares: Sequence[Any] | None = None
+    #: What the dataset's `set_epoch` has been given since the workers got their copies. All of it,
+    #: since a worker may have missed an epoch, and the calls may build on each other.
+    told: tuple[int, ...] = ()
+
+    def cut(self, part: slice) -> Task:
+        return Task(
+            self.epoch, self.numbers[part], self.keys[part], self.positions[part], *self[4:]
+        )
+
+    def part(self, rows: slice) -> Task:
+        """Some rows of this task's only batch."""
+        keys = self.keys[:, rows] if type(self.keys) is np.ndarray else [self.keys[0][rows]]
+        return self._replace(keys=keys, positions=[self.positions[0] + rows.start * self.stride])
+
+
+_short = reprlib.Repr()
+_short.maxlist = _short.maxtuple = 16
+_short.maxstring = _short.maxother = 200
+
+
+def describe(key: Any) -> str:
+    """A key, or a batch of them, for a message."""
+    return _short.repr(key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key)
+
+
+def name_sample(keys: Any, row: int, batched: bool) -> str:
+    """Words for a batch's sample, or for the whole batch if `row` is negative."""
+    if not batched:
+        return f"index {describe(keys)}"
+    if row < 0 or not hasattr(keys, "__getitem__"):
+        return f"the indices {describe(keys)}"
+    return f"index {describe(keys[row])}"

@@ -1,0 +1,1 @@
+"""Finding, seeding and saving random generators."""

@@ -1,0 +1,1 @@
+"""Sizes, times and stats, as users write them and read them."""

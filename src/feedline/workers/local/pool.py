@@ -1,0 +1,317 @@
+"""The pool of workers on this machine: tasks out, batches in, the dead replaced."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from feedline.batch.result import Deferred, Failure
+from feedline.batch.task import Task, name_sample
+from feedline.fetch.fetcher import BATCH, ROW
+from feedline.fetch.recipe import Recipe
+from feedline.system import host, most_open_files
+from feedline.transport import codec, parts
+from feedline.transport.arena import Arena, Region
+from feedline.workers import messages
+from feedline.workers.deaths import Death, Recovery
+from feedline.workers.local.board import TASK
+from feedline.workers.local.launch import Child
+from feedline.workers.local.processes import Processes
+from feedline.workers.messages import Reply, Request
+from feedline.workers.pool import Result
+
+_LIVENESS_INTERVAL_S = 0.25
+_RETRY_SEND_S = 0.002
+
+
+@dataclass(eq=False)
+class _Split:
+    """A batch that is being loaded in parts."""
+
+    task: Task
+    parts: list[Any]
+    missing: int
+    used_bytes: int = 0
+    reusable: bool = True
+
+
+@dataclass(eq=False)
+class _Pending:
+    request: Request
+    region: Region
+    #: None while any worker may take it.
+    child: Child | None = None
+    split: tuple[_Split, int] | None = None
+    received: int = field(default=0, init=False)
+
+
+def decoded(items: list[tuple[int, Any]], memory: Any, copy: bool) -> Iterator[Any]:
+    def outcomes(item: tuple[int, Any]) -> Iterable[Any]:
+        form, encoded = item
+        if form == messages.PACKED:
+            return codec.unpack(codec.decode(encoded, memory, copy))
+        try:
+            return [codec.decode(encoded, memory, copy)]
+        except Exception as error:
+            return [Failure(error, "unpickling a batch that a worker sent")]
+
+    return itertools.chain.from_iterable(map(outcomes, items))
+
+
+class LocalPool:
+    """Implements `Pool`. With a `recovery`, any worker can load any batch, even twice."""
+
+    def __init__(
+        self,
+        processes: Processes,
+        arena: Arena,
+        recipe: Recipe,
+        count: int,
+        any_worker: bool,
+        recovery: Recovery | None,
+    ) -> None:
+        self._processes, self._arena = processes, arena
+        self._recipe, self._recovery = recipe, recovery
+        self._pending: dict[int, _Pending] = {}
+        self._request_numbers = itertools.count()
+        self._backlog: deque[bytes] = deque()
+        self._splitting = True
+        self._most_segments = max(8, most_open_files() // 4)
+        self._oom_kills = host.oom_kills()
+        self._checked_at = time.monotonic()
+        self._ceiling = recovery.most_workers if recovery else count
+        try:
+            processes.begin(
+                recipe, min(count, self._ceiling), any_worker, may_grow=recovery is not None
+            )
+        except BaseException:
+            processes.end()
+            raise
+
+    @property
+    def size(self) -> int:
+        return len(self._processes.workers)
+
+    @property
+    def starting(self) -> bool:
+        return not all(worker.ready for worker in self._processes.workers)
+
+    @property
+    def full(self) -> bool:
+        return self._arena.lent >= self._most_segments
+
+    def remote_cores(self) -> int | None:
+        return None
+
+    def resize(self, count: int) -> None:
+        count = min(count, self._ceiling)
+        for worker in self._processes.workers[count:]:
+            self._processes.release(worker)
+        try:
+            for _ in range(count - self.size):
+                self._processes.add_worker(count)
+        except ConnectionError:  # The template has died, and with it the epoch's dataset.
+            self._ceiling = self.size
+
+    def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
+        region = self._arena.lend()
+        keys = task.keys[0]
+        if parts > 1 and self._splitting and isinstance(keys, (list, tuple, np.ndarray)):
+            size = len(keys)
+            count = min(parts, size)
+            if count > 1:
+                split = _Split(task, [None] * count, count)
+                for number in range(count):
+                    rows = slice(size * number // count, size * (number + 1) // count)
+                    request = Request(0, task.part(rows), region.segment.address, (rows, size))
+                    self._send(_Pending(request, region, split=(split, number)))
+                return
+        child = None if worker is None else self._by_id(worker)
+        self._send(_Pending(Request(0, task, region.segment.address, None), region, child))
+
+    def _by_id(self, worker_id: int) -> Child:
+        return next(child for child in self._processes.children if child.worker_id == worker_id)
+
+    def _send(self, pending: _Pending) -> None:
+        request = pending.request = Request(next(self._request_numbers), *pending.request[1:])
+        pickled = messages.pack_request(request)
+        self._pending[request.number] = pending
+        if pending.child is None:
+            if (
+                self._processes.launcher.queue
+                and len(pickled) <= messages.LARGEST_SHARED_TASK_BYTES
+            ):
+                self._backlog.append(messages.TASK_NUMBER.pack(request.number) + pickled)
+                self._feed_queue()
+                return
+            held = [other.child for other in self._pending.values()]
+            pending.child = min(self._processes.workers, key=held.count)
+        pending.child.channel.send(pickled)
+
+    def _feed_queue(self) -> None:
+        queue = self._processes.launcher.queue
+        try:
+            while queue and self._backlog:
+                queue[0].send(self._backlog[0])
+                self._backlog.popleft()
+        except BlockingIOError:
+            pass
+
+    def poll(self, timeout_s: float) -> list[Result]:
+        processes = self._processes
+        if self._arena.dropped:
+            dropped, self._arena.dropped = self._arena.dropped, []
+            for worker in processes.workers:
+                worker.channel.post((messages.FORGET, dropped))
+        if self._backlog:
+            self._feed_queue()
+        for child in processes.children:
+            if child.channel.outbox:
+                child.channel.flush()
+                timeout_s = min(timeout_s, _RETRY_SEND_S)
+        news: list[Result] = []
+        for child in processes.selector.wait(min(timeout_s, _LIVENESS_INTERVAL_S)):
+            self._receive(child, news)
+            if child.channel.ended:
+                self._bury(child)
+        if not news and time.monotonic() - self._checked_at > _LIVENESS_INTERVAL_S:
+            self._checked_at = time.monotonic()
+            for child in [child for child in processes.children if child.gone]:
+                while child in processes.selector.wait(0) and not child.channel.ended:
+                    self._receive(child, news)
+                self._bury(child)
+        return news
+
+    def _receive(self, child: Child, news: list[Result]) -> None:
+        for message in child.channel.receive():
+            kind, content = pickle.loads(message)
+            if kind == messages.REPLY:
+                news.append(self._accept(content, child.worker_id or 0))
+            elif kind == messages.READY:
+                child.ready = True
+            else:
+                child.worker_id = None
+
+    def _accept(self, reply: Reply, worker: int) -> Result:
+        pending = self._pending[reply.request]
+        task, cost = pending.request.task, reply.cost
+        start = time.perf_counter()
+        numbers = task.numbers[pending.received : pending.received + reply.outcomes]
+        pending.received += reply.outcomes
+        memory = pending.region.lease(0 if pending.split else reply.used_bytes)
+        if len(task.numbers) > 1:
+            # These batches are small, and their segment may still be growing.
+            outcomes = [Deferred(decoded(reply.items, memory, copy=True))] * reply.outcomes
+        else:
+            outcomes = list(decoded(reply.items, memory, copy=not self._arena.may_lease()))
+        del memory
+        if cost is not None:
+            del self._pending[reply.request]
+            if pending.split:
+                outcomes = self._gather(pending, reply, outcomes[0])
+                numbers = numbers[: len(outcomes)]
+            else:
+                self._arena.take_back(pending.region, reply.used_bytes, reply.reusable)
+            cost.transfer_s += time.perf_counter() - start
+            if self._recovery:
+                self._recovery.note_progress()
+        return Result(task.epoch, numbers, outcomes, reply.notes, worker, cost, reply.span)
+
+    def _gather(self, pending: _Pending, reply: Reply, part: Any) -> list[Any]:
+        """Note a part. Returns the batch's outcome, once there is one."""
+        assert pending.split is not None
+        split, number = pending.split
+        split.parts[number] = part
+        split.missing -= 1
+        split.used_bytes = max(split.used_bytes, reply.used_bytes)
+        split.reusable &= reply.reusable
+        if split.missing:
+            return []
+        failures = [part for part in split.parts if type(part) is Failure]
+        outcomes: list[Any] = [failure for failure in failures if failure.fetching][:1]
+        if not failures:
+            try:
+                memory = pending.region.lease(split.used_bytes)
+                outcomes = [parts.join(split.parts, memory, copy=not self._arena.may_lease())]
+            except ValueError:
+                self._splitting = False
+        self._arena.take_back(pending.region, split.used_bytes, split.reusable)
+        if not outcomes:
+            self.submit(split.task)
+        return outcomes
+
+    def _name(self, task: Task, number: int, row: int) -> str:
+        if isinstance(self._recipe.dataset, IterableDataset):
+            return "a batch of the stream"
+        return name_sample(task.keys[number], row, self._recipe.batched)
+
+    def _holding(self, child: Child) -> tuple[str, Any]:
+        """The sample that a worker holds, in words and as a place in the run."""
+        pending = self._pending.get(child.cells[TASK])
+        if pending is None:
+            return "", None
+        task, number, row = pending.request.task, child.cells[BATCH], child.cells[ROW]
+        return self._name(task, number, row), (
+            task.epoch,
+            task.positions[number] + row * task.stride,
+        )
+
+    def _bury(self, child: Child) -> None:
+        who = f"DataLoader worker {child.worker_id} (pid {child.pid})"
+        claimed = self._pending.get(child.cells[TASK])
+        lost = [p for p in self._pending.values() if p.child is child or p is claimed]
+        exit_code = self._processes.remove(child)
+        if child.worker_id is None or (child.leaving and not lost):
+            return
+        oom_kills, self._oom_kills = self._oom_kills, host.oom_kills()
+        starved = exit_code == -9 and self._oom_kills > oom_kills
+        stack = self._processes.launcher.board.read_stacks(child.slot)
+        death = Death(who, exit_code, *self._holding(child), stack, starved)
+        if self._recovery is None:
+            raise RuntimeError(str(death))
+        self._recovery.judge(death)
+        if starved:
+            self._ceiling = self._recovery.most_workers = max(1, self.size)
+        self.resize(self.size + (not child.leaving))
+        if not self.size:
+            raise RuntimeError(f"{death}\nNo worker is left, and none can be started.")
+        for pending in lost:
+            request = pending.request
+            del self._pending[request.number]
+            if pending.received:  # Those batches may still lie in the segment, undelivered.
+                self._arena.take_back(pending.region, 0, reusable=False)
+                self.submit(request.task.cut(slice(pending.received, None)))
+            else:
+                self._send(_Pending(request, pending.region, split=pending.split))
+
+    def describe(self) -> str:
+        board = self._processes.launcher.board
+        doing = {
+            worker: f"loading {sample}" if worker.ready else "starting"
+            for worker in self._processes.workers
+            if (sample := self._holding(worker)[0]) or not worker.ready
+        }
+        board.request_stacks([worker.pid for worker in doing if worker.pid and not worker.gone])
+        return "\n\n".join(
+            f"Worker {w.worker_id} (pid {w.pid}) is {words}:\n{board.read_stacks(w.slot)}"
+            for w, words in doing.items()
+        )
+
+    def dismiss(self) -> None:
+        self._processes.dismiss()
+
+    def end(self) -> None:
+        # Idle forked workers that are slow to exit are left to whoever closes the crew.
+        if self._pending or not self._processes.forks or self._processes.leave_quickly():
+            self._processes.end()
+        for region in {pending.region for pending in self._pending.values()}:
+            self._arena.take_back(region, 0, reusable=False)
+        self._pending.clear()

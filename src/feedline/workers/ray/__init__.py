@@ -1,0 +1,1 @@
+"""Workers that are actors on a Ray cluster."""
