@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from feedline.protocol import BatchContext, Indices
 from feedline.sources.column import Column, IndexColumn, stack_shapes
 from feedline.sources.layout import Layout, Marker
-from feedline.sources.memmaps import MemmapReference, reference_to
 from feedline.sources.packed_list import PackedList
 from feedline.sources.runs import Shape, box_slices, split_into_runs
 from feedline.sources.source import FieldSource, Transform
 from feedline.system import mapped
+from feedline.system.memmaps import MemmapReference, reference_to
 
 # A smaller column costs less to copy than the batch's memory costs to ask for.
 _SMALL_COLUMN_BYTES = 32 << 10

@@ -88,6 +88,15 @@ def privatise(mapping: NDArray[np.uint8], fd: int) -> None:
     _mmap(mapping.ctypes.data, mapping.size, mmap.MAP_PRIVATE | _MAP_FIXED, fd)
 
 
+def mapped_path(mapping: NDArray[np.uint8]) -> str | None:
+    start = mapping.ctypes.data
+    end = start + mapping.size + -mapping.size % mmap.PAGESIZE
+    try:
+        return os.readlink(f"/proc/self/map_files/{start:x}-{end:x}")  # May end in " (deleted)".
+    except OSError:
+        return None
+
+
 def prefault(memory: NDArray[np.uint8]) -> None:
     # Only advice: where it fails (before Linux 5.14), the pages fault in one by one. For shared
     # memory the read variant gives writable pages too, and maps sixteen at a time.

@@ -38,6 +38,11 @@ def privatise(mapping: NDArray[np.uint8], fd: int) -> None:
     """Turn a shared mapping into a copy-on-write one at the same address, where possible."""
 
 
+def mapped_path(mapping: NDArray[np.uint8]) -> str | None:
+    """The present path of a whole mapping's file, or one that leads nowhere. None if unknown."""
+    return None
+
+
 def prefault(memory: NDArray[np.uint8]) -> None:
     """Fill the page tables in one call."""
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import sys
-import weakref
 import zipfile
 from typing import Any
 
 import numpy as np
 
+from feedline.system.memmaps import MemmapReference, reference_to
+
 
 def reduce_open_file(value: Any) -> Any:
     """A reduction for a file that is open for reading, and `NotImplemented` for all else."""
-    if isinstance(value, np.ndarray):
-        return _reduce_memory_map(value)
+    if type(value) in (np.ndarray, np.memmap) and (reference := reference_to(value)):
+        return MemmapReference.open, (reference, value.flags.writeable)
     if isinstance(value, (io.FileIO, io.BufferedReader, io.TextIOWrapper)):
         if value.closed or value.writable() or not os.path.isfile(getattr(value, "name", "")):
             return NotImplemented
@@ -49,43 +49,3 @@ def _hdf5(path: str, name: str | None, swmr: bool) -> Any:
 
     file = h5py.File(path, "r", swmr=swmr)
     return file if name is None else file[name]
-
-
-def _reduce_memory_map(array: Any) -> Any:
-    # A slice of a memmap repeats the whole one's `offset`, so find the whole one.
-    whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if (
-        type(array) not in (np.ndarray, np.memmap)
-        or not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap))
-        or whole.mode == "c"
-        or not (array.size and whole.filename and os.path.isfile(whole.filename))
-    ):
-        return NotImplemented
-    # A worker's writes must not reach the user's file.
-    mapping = (whole.filename, "r" if whole.mode == "r" else "c", whole.offset, whole.nbytes)
-    start = array.ctypes.data - whole.ctypes.data
-    mapped = _mappings.setdefault(mapping, _Mapping(*mapping))
-    return _view, (type(array), array.shape, array.dtype, mapped, start, array.strides)
-
-
-class _Mapping:
-    """One object for all views of a file, so that pickle maps it once."""
-
-    def __init__(self, path: Any, mode: str, offset: int, size: int) -> None:
-        self._arguments = (path, np.uint8, mode, offset, (size,))
-
-    def __reduce__(self) -> Any:
-        return np.memmap, self._arguments
-
-
-_mappings: weakref.WeakValueDictionary[Any, _Mapping] = weakref.WeakValueDictionary()
-
-
-def _view(kind: Any, shape: Any, dtype: Any, mapped: Any, start: int, strides: Any) -> Any:
-    view = np.ndarray(shape, dtype, mapped, start, strides)
-    if kind is np.memmap:
-        view = view.view(np.memmap)
-        vars(view).update(vars(mapped))
-    return view

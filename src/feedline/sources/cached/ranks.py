@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from feedline.sources.cached.encoding import SamplePickler
-from feedline.sources.memmaps import reference_to
 from feedline.sources.store import ByteRing, ByteStore
+from feedline.system.memmaps import reference_to
 from feedline.system.notices import post_once
 
 
