@@ -141,7 +141,7 @@ def test_memory_is_flat_over_100_epochs(seed):
 
 
 @pytest.mark.parametrize("kind", ["matching", "seeded", "stream"])
-@pytest.mark.parametrize(("limit", "most"), [("1.7MB", 3), (1, 1)])
+@pytest.mark.parametrize(("limit", "most"), [("1.7MB", 3), ("1B", 1)])
 def test_the_memory_limit_delays_work_and_changes_nothing(tmp_path, kind, limit, most):
     def noted(index):
         (tmp_path / str(index)).touch()

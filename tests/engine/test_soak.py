@@ -133,7 +133,7 @@ def test_mixed_faults(tmp_path, round_number):
     with feedline.DataLoader(
         Faulty(length, size, delay_s, bad),
         seed=0 if seeded else None,
-        memory_limit=draw.choice([None, 1, "1MB"]),
+        memory_limit=draw.choice([None, "1B", "1MB"]),
         multiprocessing_context=method,
         worker_init_fn=killer,
         **options,

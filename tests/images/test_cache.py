@@ -33,7 +33,7 @@ def test_what_workers_decode_is_there_for_all(tmp_path, method):
 
 def test_augmentation_stays_random_and_does_not_depend_on_what_is_cached(tmp_path):
     folder_of(tmp_path, size=(500, 375))
-    roomy, full = (feedline.ImageFolder(tmp_path, training(32), cache=size) for size in (True, 1))
+    roomy, full = (feedline.ImageFolder(tmp_path, training(32), cache=n) for n in (True, "1B"))
     first = seeded(roomy, 0, 1)[0]
     assert torch.equal(seeded(roomy, 0, 1)[0], first)
     assert torch.equal(seeded(full, 0, 1)[0], first)

@@ -74,7 +74,7 @@ def test_bad_arguments(chunked):
     with pytest.raises(ValueError, match="pass block_size"):
         BlockShuffleSampler(ArrayDataset(ROWS))
     with pytest.raises(ValueError, match="raise the dataset's cache_limit"):
-        BlockShuffleSampler(HDF5Dataset(chunked.files, "x", cache_limit=1000))
+        BlockShuffleSampler(HDF5Dataset(chunked.files, "x", cache_limit="1KB"))
     with pytest.raises(ValueError, match="window must be positive"):
         BlockShuffleSampler(chunked, window=0)
     assert list(BlockShuffleSampler([], block_size=4)) == []

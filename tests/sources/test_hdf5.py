@@ -55,7 +55,7 @@ def storages(draw, rank):
     shape=st.lists(st.sampled_from([1, 2, 5, 7]), max_size=3),
     lengths=st.lists(st.sampled_from([0, 1, 6, 33]), min_size=1, max_size=3).filter(sum),
     dtype=st.sampled_from(NUMBER_DTYPES),
-    cache_limit=st.sampled_from([None, 1, 300, 5000]),
+    cache_limit=st.sampled_from([None, "1B", "300B", "5KB"]),
     alike=st.booleans(),
 )
 def test_any_storage_reads_as_h5py_does(

@@ -38,7 +38,7 @@ def slices(array, axis, length, stride):
 def stored_as(kind, array, root, data):
     if kind == "hdf5":
         path = write(root / "a.h5", array, **data.draw(storages(array.ndim)))
-        return HDF5Dataset(path, "x", cache_limit=data.draw(st.sampled_from([None, 1, 2000])))
+        return HDF5Dataset(path, "x", cache_limit=data.draw(st.sampled_from([None, "1B", "2KB"])))
     if kind == "folder":
         return NpyDataset(save_folder(root, [np.asarray(row, order="F") for row in array]))
     path = save(root / "a.npy", np.asarray(array, order=data.draw(st.sampled_from("CF"))))
