@@ -10,12 +10,13 @@ from torch.utils.data import IterableDataset
 
 from feedline.reporting.sizes import parse_bytes
 from feedline.sources import cache_budget
-from feedline.sources.cached import ranks
 from feedline.sources.cached.draw_watch import DrawWatch
 from feedline.sources.cached.encoding import decode
+from feedline.sources.cached.sharing import first_store_on_node
 from feedline.sources.runs import Bytes
 from feedline.sources.source import Source, Transform
 from feedline.sources.store import ByteStore
+from feedline.system.ranks import local_ranks, rank_in_job
 
 __all__ = ["Cached"]
 
@@ -49,19 +50,19 @@ class Cached(Source):
             raise ValueError("Cached stores single samples, so give the batch_transform to Cached")
         self._dataset, self._length = dataset, len(dataset)
         self._watch = DrawWatch(dataset)
-        self._rank = ranks.this_rank()
+        self._rank = rank_in_job()
         self._writer = (self._rank.number if self._rank else 0).to_bytes(_WRITER_BYTES, "little")
         size = cache_budget.default_limit() if limit is None else parse_bytes(limit, "limit")
         if self._rank is None:
             self._store = ByteStore(self._length, size, spill_dir)
         else:
             # By default each rank that joins brings its part of the node's memory.
-            reserve = 0 if limit is not None else size * (cache_budget.ranks_on_this_node() - 1)
+            reserve = 0 if limit is not None else size * (local_ranks() - 1)
             # After the samples' keys comes one for each rank's verdict on the others' samples.
             self._store = ByteStore(self._length + self._rank.world_size, size + reserve, spill_dir)
             self._store.withhold(reserve)
             settings = self._store.count, limit, spill_dir
-            if (shared := ranks.first_store_on_node(dataset, settings, self._store)) is not None:
+            if (shared := first_store_on_node(dataset, settings, self._store)) is not None:
                 self._store = shared
                 shared.withhold(-size)
         self._trusts_others: bool | None = None

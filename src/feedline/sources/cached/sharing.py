@@ -7,31 +7,14 @@ import os
 import pickle
 import types
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from feedline.sources.cached.encoding import SamplePickler
 from feedline.sources.store import ByteRing, ByteStore
 from feedline.system.memmaps import reference_to
 from feedline.system.notices import post_once
-
-
-class Rank(NamedTuple):
-    number: int
-    world_size: int
-
-
-def this_rank() -> Rank | None:
-    """None unless this process is one of several in a job."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    else:
-        number = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
-        count = os.environ.get("WORLD_SIZE", "")
-        rank = Rank(int(number), int(count)) if number.isdigit() and count.isdigit() else Rank(0, 1)
-    return rank if rank.world_size > max(rank.number, 1) else None
 
 
 class _Describer(SamplePickler):

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from feedline.sources import cache_budget
+from feedline.system.ranks import local_ranks, rank_in_job
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from feedline.sources import cache_budget
 )
 def test_launchers_say_how_many_ranks_share_the_memory(monkeypatch, environment, ranks):
     monkeypatch.setattr(os, "environ", environment)
-    assert cache_budget.ranks_on_this_node() == ranks
+    assert local_ranks() == ranks
 
 
 def test_ranks_that_were_spawned_without_a_launcher_share_the_memory(monkeypatch):
@@ -26,4 +26,19 @@ def test_ranks_that_were_spawned_without_a_launcher_share_the_memory(monkeypatch
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 4)
-    assert cache_budget.ranks_on_this_node() == 4
+    assert local_ranks() == 4
+
+
+@pytest.mark.parametrize(
+    ("environment", "rank"),
+    [
+        ({}, None),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, None),
+        ({"WORLD_SIZE": "4"}, None),
+        ({"RANK": "0", "LOCAL_RANK": "2", "WORLD_SIZE": "4"}, (0, 4)),
+        ({"LOCAL_RANK": "2", "WORLD_SIZE": "4"}, (2, 4)),
+    ],
+)
+def test_before_there_is_a_group_the_launcher_tells_the_rank(monkeypatch, environment, rank):
+    monkeypatch.setattr(os, "environ", environment)
+    assert rank_in_job() == rank
