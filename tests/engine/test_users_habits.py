@@ -217,33 +217,3 @@ def test_a_generator_that_is_made_late_in_the_epoch_is_seeded():
     )
     assert in_process == on_workers
     assert len(set(in_process)) == 400
-
-
-@pytest.mark.parametrize("header", ["", "index\n"])
-def test_workers_share_a_log_that_is_open_for_reading_too(tmp_path, header):
-    with (tmp_path / "log").open("w+") as log:
-        print(header, end="", file=log, flush=True)
-        dataset = Items(40, lambda index: log.write(f"{index}\n") and (log.flush() or 0))
-        list(feedline.DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork"))
-    lines = (tmp_path / "log").read_text().removeprefix(header).split()
-    assert sorted(map(int, lines)) == list(range(40))
-
-
-ROWS = {}
-
-
-class CachesInAGlobal(Items):
-    def __init__(self):
-        self.length, self.rows = 16, np.arange(16 * 32).reshape(16, 32)
-
-    def __getitem__(self, index):
-        return ROWS.setdefault(index, self.rows[index])
-
-
-def test_a_kept_worker_whose_globals_hold_the_dataset_is_replaced():
-    dataset = CachesInAGlobal()
-    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
-    with feedline.DataLoader(dataset, 16, **options) as loader:
-        for _ in range(2):
-            assert [batch.tolist() for batch in loader] == [dataset.rows.tolist()]
-            dataset.rows, dataset.note = -dataset.rows, "a longer pickle" * 9

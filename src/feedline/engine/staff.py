@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -15,8 +14,6 @@ from feedline.fetch.recipe import Recipe
 from feedline.options import Options
 from feedline.reporting.sizes import parse_bytes
 from feedline.tuning.monitor import default_memory_limit
-from feedline.workers.local.pool import LocalPool
-from feedline.workers.local.processes import Processes
 from feedline.workers.pool import Pool
 
 
@@ -34,7 +31,6 @@ class Staff:
         self._context = loader.multiprocessing_context
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._in_order = loader.in_order
-        self._crew: Processes | None = None
         #: None until workers are hired.
         self.line: Line | None = None
         #: For `Task.told`.
@@ -61,28 +57,19 @@ class Staff:
         """Swap idle workers for new ones. What they have loaded stays valid."""
         assert self.line is not None
         monitor = self.line.monitor
-        self._end_pool()
+        self.line.pool.end()
         self.told = ()
         self.line.pool = self._new_pool(recipe, monitor.tuning.workers if monitor else self._count)
 
     def _new_pool(self, recipe: Recipe, count: int) -> Pool:
-        resources = self._resources
-        if self._options.cluster:
-            from feedline.workers.ray.pool import RayPool
-
-            idle = resources.idle_actors
-            return RayPool(recipe, count, resources.recovery, resources.arena, idle)
-        recovery = resources.recovery if recipe.seeded and not self._is_stream else None
-        any_worker = not self._is_stream and (recipe.seeded or not self._in_order)
-        self._crew = resources.borrow_crew(self._context or multiprocessing.get_context())
-        return LocalPool(self._crew, resources.arena, recipe, count, any_worker, recovery)
-
-    def _end_pool(self) -> None:
-        if self.line is not None:
-            self.line.pool.end()
-        if self._crew is not None:
-            self._resources.return_crew(self._crew)
-            self._crew = None
+        return self._resources.pools.start_pool(
+            recipe,
+            count,
+            context=self._context,
+            cluster=self._options.cluster,
+            any_worker=not self._is_stream and (recipe.seeded or not self._in_order),
+            elastic=recipe.seeded and not self._is_stream,
+        )
 
     def dismiss(self) -> None:
         """Let the workers go, without waiting for them."""
@@ -90,8 +77,8 @@ class Staff:
             self.line.pool.dismiss()
 
     def close(self, completed: bool) -> None:
-        self._end_pool()
         if self.line is not None:
+            self.line.pool.end()
             for inbox in self.line.inboxes.values():
                 inbox.clear()
             self._resources.arena.trim(everything=not completed)

@@ -72,13 +72,14 @@ class LocalPool:
     def __init__(
         self,
         processes: Processes,
+        idle: list[Processes],
         arena: Arena,
         recipe: Recipe,
         count: int,
         any_worker: bool,
         recovery: Recovery | None,
     ) -> None:
-        self._processes, self._arena = processes, arena
+        self._processes, self._idle, self._arena = processes, idle, arena
         self._recipe, self._recovery = recipe, recovery
         self._pending: dict[int, _Pending] = {}
         self._request_numbers = itertools.count()
@@ -312,6 +313,10 @@ class LocalPool:
         # Idle forked workers that are slow to exit are left to whoever closes the crew.
         if self._pending or not self._processes.forks or self._processes.leave_quickly():
             self._processes.end()
+        if self._processes.children and not self._idle:
+            self._idle.append(self._processes)
+        elif self._processes not in self._idle:
+            self._processes.close()
         for region in {pending.region for pending in self._pending.values()}:
             self._arena.take_back(region, 0, reusable=False)
         self._pending.clear()

@@ -68,7 +68,7 @@ class Processes:
             self._close_launcher = multiprocessing.util.Finalize(
                 self, self._launcher.close, exitpriority=10
             )
-        if self.forks and recipe.seeded:
+        if self.forks and may_grow:
             thread_pools.find_libraries()
         for _ in range(count):
             self.add_worker(count)
