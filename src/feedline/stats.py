@@ -9,14 +9,18 @@ from typing import NamedTuple, Protocol
 from feedline.batch.result import Cost, Skipped
 from feedline.batch.task import describe
 from feedline.devices import gpu_idle
-from feedline.reporting import stats_text
+from feedline.reporting.advice import change_to_try
+from feedline.reporting.display import counted, format_rate, format_seconds, printable
+from feedline.reporting.sizes import format_bytes
 
 logger = logging.getLogger("feedline")
 _SPANS_KEPT = 4096
 _DECISIONS_KEPT = 100
+_SLOWEST_SHOWN = 3
+_DECISIONS_SHOWN = 3
 #: The worker number of the training process's own spans, which are its waits.
 TRAINER = -1
-#: A loop that waits for most of so long a stretch is told so.
+#: The stretch of time that the hint judges: a loop that waits for most of it gets a warning.
 HINT_WINDOW_S = 60.0
 _NEGLIGIBLE_WAIT = 0.1
 _LOGGED = (
@@ -27,12 +31,16 @@ _LOGGED = (
 
 
 class Decision(NamedTuple):
+    """One change that the tuner made."""
+
     workers: int
     depth: int
     reason: str
 
 
 class Span(NamedTuple):
+    """A stretch of time in which a worker loaded, or in which the `TRAINER` waited."""
+
     worker: int
     start: float
     end: float
@@ -45,13 +53,15 @@ class SlowSample(NamedTuple):
 
 
 class _Reading(NamedTuple):
+    """The totals at one checkup. The hint compares two that are a window apart."""
+
     loop_s: float
     wait_s: float
     gpu_idle_s: float | None
 
 
 class Observer(Protocol):
-    """Told, on the trainer's thread, when a `next()` begins to load and when it has a batch."""
+    """Called, on the trainer's thread, when a `next()` begins to load and when it has a batch."""
 
     def asked(self) -> None: ...
 
@@ -59,7 +69,11 @@ class Observer(Protocol):
 
 
 class Stats:
-    """Totals since the loader was built."""
+    """What a loader has delivered, what that cost, and how long the loop waited for it.
+
+    The figures are totals since the loader was built. The engine adds to the plain attributes,
+    and the properties are derived from them.
+    """
 
     def __init__(self) -> None:
         self.mode = "matching"
@@ -82,7 +96,7 @@ class Stats:
         self._gpu: gpu_idle.GpuIdle | None = None
         self._readings = deque([_Reading(0, 0, None)])
         self._hinted = False
-        #: Workers times the loop's seconds up to the latest reading, and the workers then.
+        #: The worker-seconds that were available up to the latest reading, and the workers then.
         self._worker_s, self._workers_read = 0.0, 0
 
     @property
@@ -162,16 +176,55 @@ class Stats:
         return {prefix + name: value for name, value in figures.items() if value is not None}
 
     def __repr__(self) -> str:
-        return stats_text.summary(self)
+        workers = counted(self.workers, "worker") + (" (auto)" if self.auto else "")
+        heading = f"Feedline loader: {self.mode} mode, {workers}"
+        if not self.batches:
+            return f"{heading}, no batch yet"
+        cost = self.cost
+        rows = [("waiting", f"{self.wait_fraction:.0%} of {format_seconds(self.loop_s)}")]
+        if (idle := self.gpu_idle_fraction) is not None:
+            rows.append(("GPU idle", f"{idle:.0%} of that time, for lack of a batch"))
+        rate = f"{format_rate(self.samples_per_second)} samples/s"
+        rows.append(("delivered", f"{counted(self.batches, 'batch', 'batches')}, {rate}"))
+        if self.first_batch_s is not None:
+            rows.append(("first batch", format_seconds(self.first_batch_s)))
+        stages = {"fetch": cost.fetch_s, "collate": cost.collate_s, "transfer": cost.transfer_s}
+        times = [f"{stage} {format_seconds(seconds)}" for stage, seconds in stages.items()]
+        rows.append(("loading", ", ".join(times)))
+        if (use := self.worker_use) is not None:
+            rows.append(("worker use", f"{use:.0%}"))
+            rows.append(("in flight", f"{format_bytes(self.peak_bytes_in_flight)} at most"))
+        if slowest := self.slowest[:_SLOWEST_SHOWN]:
+            named = [f"index {index} ({format_seconds(seconds)})" for index, seconds in slowest]
+            rows.append(("slowest", ", ".join(named)))
+        if skipped := self.skipped:
+            rows.append(("skipped", counted(len(skipped), "sample")))
+        if self.worker_deaths:
+            rows.append(("replaced", counted(self.worker_deaths, "dead worker")))
+        for decision in list(self.decisions)[-_DECISIONS_SHOWN:]:
+            rows.append(("tuner", f"{counted(decision.workers, 'worker')}: {decision.reason}"))
+        return "\n".join([heading, *(f"  {name:<13}{printable(text)}" for name, text in rows)])
 
     def advice(self) -> str | None:
         """The change to try, or None if the loop hardly waits."""
         idle = self.gpu_idle_fraction
         lost = self.wait_fraction if idle is None else idle
-        return stats_text.change_to_try(self) if self.batches and lost > _NEGLIGIBLE_WAIT else None
+        return self._change_to_try() if self.batches and lost > _NEGLIGIBLE_WAIT else None
+
+    def _change_to_try(self) -> str:
+        return change_to_try(
+            self.cost,
+            workers=self.workers,
+            auto=self.auto,
+            worker_use=self.worker_use or 0,
+            slow_starts=self.epochs > 1 and self.start_s > self.wait_s / 2,
+        )
 
     def checkup(self) -> None:
-        """Called on the trainer's thread when an epoch opens, then about once a second."""
+        """Take a reading of the totals, and warn if the loop mostly waits.
+
+        The engine calls it on the trainer's thread when an epoch opens, then about once a second.
+        """
         if self.observer is None and (device := gpu_idle.device_in_use()) is not None:
             self.observer = self._gpu = gpu_idle.GpuIdle(device)
         readings, now = self._readings, _Reading(self.loop_s, self.wait_s, self.gpu_idle_s)
@@ -195,7 +248,7 @@ class Stats:
         if seconds >= HINT_WINDOW_S and lost_s > seconds / 2:
             self._hinted = True
             message = "Feedline: %s waited for data for %.0f of the last %.0f seconds; %s"
-            logger.warning(message, who, lost_s, seconds, stats_text.change_to_try(self))
+            logger.warning(message, who, lost_s, seconds, self._change_to_try())
 
     def note_skipped(self, skipped: Skipped) -> None:
         name = describe(skipped.key)

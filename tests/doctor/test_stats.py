@@ -11,7 +11,7 @@ import feedline
 from feedline import stats as stats_module
 from feedline.batch.result import Cost
 from feedline.devices import gpu_idle
-from feedline.reporting import stats_text
+from feedline.reporting import advice as advice_module
 from feedline.stats import Stats
 from tests.doctor.support import Numbers
 
@@ -120,7 +120,7 @@ def test_a_real_loop_gets_the_hint(monkeypatch, caplog):
     ],
 )
 def test_advice_follows_the_cause(monkeypatch, workers, cost, advice):
-    monkeypatch.setattr(stats_text, "cores_per_rank", lambda: 4)
+    monkeypatch.setattr(advice_module, "cores_per_rank", lambda: 4)
     stats = Stats()
     stats.workers, stats.cost = workers, Cost(batches=10, samples=10, **cost)
     live(stats, 10, 0.8)

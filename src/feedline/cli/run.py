@@ -25,8 +25,12 @@ _LIGHTNING_LAUNCHERS = [
 ]
 
 
-class _Alike:
-    """Loaders of one description. Some scripts build one for every epoch, so few are kept."""
+class _LoaderGroup:
+    """The loaders that share a description.
+
+    Some scripts build one for every epoch, so only two stats are kept: those of the loader that
+    has run longest, and those of the latest, which may still overtake it.
+    """
 
     def __init__(self, stats: Stats) -> None:
         self.count = 0
@@ -42,12 +46,12 @@ class _Alike:
 
 
 class Summary:
-    """Notes the loaders that run, without keeping them or their datasets alive."""
+    """The stats of the loaders that ran. It keeps neither them nor their datasets alive."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._seen: weakref.WeakSet[Stats] = weakref.WeakSet()
-        self._loaders: dict[str, _Alike] = {}
+        self._loaders: dict[str, _LoaderGroup] = {}
 
     def __reduce__(self) -> Any:
         return _summary_of_a_child, ()
@@ -61,7 +65,7 @@ class Summary:
         stats = engine_of(loader).resources.stats
         if stats not in self._seen:
             self._seen.add(stats)
-            self._loaders.setdefault(_describe(loader), _Alike(stats)).add(stats)
+            self._loaders.setdefault(_describe(loader), _LoaderGroup(stats)).add(stats)
 
     def __str__(self) -> str:
         rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
@@ -69,9 +73,9 @@ class Summary:
         if not self._loaders:
             return f"{heading}: no DataLoader ran on the engine in this process"
         parts = []
-        for description, alike in self._loaders.items():
-            stats = alike.longest
-            among = f" (the longest-running of {alike.count})" if alike.count > 1 else ""
+        for description, group in self._loaders.items():
+            stats = group.longest
+            among = f" (the longest-running of {group.count})" if group.count > 1 else ""
             advice = stats.advice() or "Nothing to change."
             parts.append(f"{heading}: {description}{among}\n{stats}\nNext: {advice}")
         return "\n\n".join(parts)

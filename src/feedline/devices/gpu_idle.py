@@ -34,6 +34,8 @@ def _events_allowed() -> bool:
 
 
 class GpuIdle:
+    """Sums one device's idle time, as the observer of a loader's waits."""
+
     def __init__(self, device: int) -> None:
         self._device = device
         #: Each timed wait's two events, and its length on the host.
