@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from feedline.batch.collate import LARGE_BYTES, is_plain, is_text_column, to_tensors
 from feedline.system import torch_private
-from feedline.transport import pickling
+from feedline.transport import buffers, classes
 from feedline.transport.arena import Writer
 
 _INLINE_BYTES = 2 << 10
@@ -36,18 +36,17 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if is_plain(value) and not value.__dict__:
-                return pickling.reduce_plain_tensor(value)
+                return buffers.reduce_tensor(value)
             if not value.is_cpu:  # torch shares device memory between processes.
                 return pickle.loads, (bytes(ForkingPickler.dumps(value)),)
         elif value is torch_private.rebuild_sparse:
             return functools.partial, (torch_private.rebuild_sparse_unlisted,)
         elif isinstance(value, type):
-            return pickling.reduce_class(value)
-        elif isinstance(value, (torch.TypedStorage, torch.UntypedStorage)):
-            return pickling.reduce_storage(value)
+            return classes.reduce_class(value)
+        elif isinstance(value, buffers.STORAGES):
+            return buffers.reduce_storage(value)
         elif type(value) is np.ndarray and not (value.flags.writeable and value.flags.forc):
-            # It would arrive read-only, or travel inside the pickle.
-            return value.copy("K").__reduce_ex__(5)
+            return buffers.reduce_array(value)  # NumPy's would be read-only, or in the pickle.
         return NotImplemented
 
 

@@ -23,7 +23,7 @@ import torch
 from feedline.randomness.search import is_multiprocessing_object
 from feedline.system import host
 from feedline.system.segment import Address, Segment
-from feedline.transport import pickling
+from feedline.transport import buffers, classes
 from feedline.transport.reopening import reduce_open_file
 
 _SHARED_BUFFER_BYTES = 256
@@ -43,7 +43,7 @@ def _names_defined_on_import(script: str) -> frozenset[str]:
 
 
 def _worker_can_import(definition: Any) -> bool:
-    if not pickling.is_importable(definition):
+    if not classes.is_importable(definition):
         return False
     if definition.__module__ not in ("__main__", "__mp_main__"):
         return True
@@ -76,11 +76,11 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     can_import = staticmethod(_worker_can_import)
 
-    def __init__(self, file: io.BytesIO, buffers: list[memoryview]) -> None:
+    def __init__(self, file: io.BytesIO, pieces: list[memoryview]) -> None:
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
             if data.nbytes >= _SHARED_BUFFER_BYTES:
-                buffers.append(data)
+                pieces.append(data)
             return data.nbytes < _SHARED_BUFFER_BYTES
 
         super().__init__(file, 5, set_aside)
@@ -97,11 +97,11 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _must_be_inherited(value):
             self.handles.append(value)
             return _inherited, (len(self.handles) - 1,)
-        if isinstance(value, (torch.TypedStorage, torch.UntypedStorage)):
-            return pickling.reduce_storage(value)
+        if isinstance(value, buffers.STORAGES):
+            return buffers.reduce_storage(value)
         reduction = reduce_open_file(value)
         if reduction is NotImplemented and type(value) is np.ndarray and not value.flags.forc:
-            return value.copy("K").__reduce_ex__(5)  # Or each worker would get its own copy.
+            return buffers.reduce_array(value)  # Or each worker would get its own copy.
         return reduction
 
 
@@ -110,21 +110,21 @@ def serialise(
 ) -> tuple[list[memoryview], list[Any]]:
     """The pickle followed by its buffers, and the objects that can only be inherited."""
     file = io.BytesIO()
-    buffers: list[memoryview] = []
-    pickler = kind(file, buffers)
+    pieces: list[memoryview] = []
+    pickler = kind(file, pieces)
     try:
         pickler.dump(value)
         pickler.dump([(local, id(local)) for local in pickler.classes])
     except Exception as error:
         raise pickle.PicklingError(_explain(value, error)) from error
-    return [file.getbuffer(), *buffers], pickler.handles
+    return [file.getbuffer(), *pieces], pickler.handles
 
 
 def deserialise(pieces: Sequence[Any], handles: list[Any]) -> Any:
     _handles[:] = handles
     unpickler = pickle.Unpickler(io.BytesIO(pieces[0]), buffers=pieces[1:])
     value = unpickler.load()
-    pickling.trainer_ids.update(unpickler.load())
+    classes.trainer_ids.update(unpickler.load())
     return value
 
 
@@ -163,7 +163,7 @@ _mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 def let_go() -> bool:
     """Returns whether nothing here refers to a received shipment, whose memory is used again."""
-    pickling.trainer_ids.clear()
+    classes.trainer_ids.clear()
     gc.collect()
     return not _mappings
 

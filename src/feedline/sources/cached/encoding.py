@@ -12,17 +12,9 @@ import numpy as np
 import torch
 
 from feedline.sources.runs import Bytes
+from feedline.transport.buffers import reduce_array, reduce_tensor
 
 _COUNT = struct.Struct("q")
-
-
-def _array(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
-    return np.ndarray(shape, dtype, data)
-
-
-def _tensor(array: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if dtype is None else tensor.view(dtype)
 
 
 def _subclass(kind: type[torch.Tensor], plain: torch.Tensor, state: dict[str, Any]) -> Any:
@@ -32,17 +24,11 @@ def _subclass(kind: type[torch.Tensor], plain: torch.Tensor, state: dict[str, An
 
 
 class SamplePickler(pickle.Pickler):
-    """Stores only the values of arrays and tensors, out of band, and always alike.
-
-    torch's own pickle is slow, holds all that a view is a view of, and depends on addresses.
-    """
+    """Stores only the values of arrays and tensors, out of band, and always alike."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc":
-            # A copy is writable, and pickle would restore a read-only buffer as read-only.
-            array = np.require(np.asarray(value), requirements=["C", "W"])
-            data = pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data)
-            return _array, (data, array.dtype.str, array.shape)
+            return reduce_array(np.asarray(value))
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return NotImplemented
         if not value.is_cpu or value.is_quantized or value.is_nested:
@@ -50,12 +36,7 @@ class SamplePickler(pickle.Pickler):
         plain = value.as_subclass(torch.Tensor).detach()
         if type(value) is not torch.Tensor or value.__dict__:
             return _subclass, (type(value), plain, value.__dict__)
-        plain = plain.resolve_conj().resolve_neg()
-        try:
-            return _tensor, (plain.numpy(), None)
-        except TypeError:  # NumPy lacks the dtype.
-            same_size = getattr(torch, f"int{8 * plain.element_size()}")
-            return _tensor, (plain.view(same_size).numpy(), plain.dtype)
+        return reduce_tensor(plain.resolve_conj().resolve_neg())
 
 
 def encode(sample: Any) -> Bytes:

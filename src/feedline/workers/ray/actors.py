@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from feedline.fetch.recipe import Recipe
-from feedline.transport import pickling, shipping
+from feedline.transport import buffers, classes, shipping
 from feedline.workers.ray.worker import FeedlineWorker, Shipment
 
 try:
@@ -90,11 +90,11 @@ class _Pickler(shipping.DatasetPickler):
     @staticmethod
     def can_import(definition: Any) -> bool:
         in_script = definition.__module__ in ("__main__", "__mp_main__")
-        return not in_script and pickling.is_importable(definition)
+        return not in_script and classes.is_importable(definition)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.UntypedStorage):  # Shared or not, it must be copied.
-            return pickling.reduce_storage(value)
+            return buffers.reduce_storage(value)
         return super().reducer_override(value)
 
 
