@@ -1,10 +1,17 @@
-from pathlib import Path
-
 import pytest
 
+from feedline.doctor import budget, sweep
 
-def pytest_collection_modifyitems(items):
-    """The doctor measures real time, which a busy machine distorts. A fault fails every try."""
-    for item in items:
-        if item.path.parent == Path(__file__).parent:
-            item.add_marker(pytest.mark.flaky(reruns=2))
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Experiments measure for a moment, however high the time limit is.
+
+    With the limit of `support.AMPLE_S`, every one of them is run even on a very busy machine.
+    """
+    monkeypatch.setattr(budget.Budget, "share", lambda self, fraction: 0.5 * fraction)
+
+
+@pytest.fixture
+def own_setting_only(briefly, monkeypatch):
+    monkeypatch.setattr(sweep, "settings_to_try", lambda evidence: [])

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from feedline.cli import main
+from tests.doctor.support import AMPLE_S
 
 TRAIN = """
-import sys, time, torch
+import signal, sys, time, torch
 
 class Slow:
     def __len__(self):
         return 48
     def __getitem__(self, index):
         print("loading", end="")
-        time.sleep(1000 if "hang" in sys.argv else 0.001)
+        signal.raise_signal(signal.SIGALRM) if "hang" in sys.argv else time.sleep(0.001)
         return torch.ones(2)
 
 def make_loader():
@@ -42,14 +43,14 @@ if __name__ == "__main__":
     next(iter(loader))
     for number, batch in enumerate(loader):
         step(batch)
-        if number == 8 and "brief" in sys.argv:
+        if number == 3 and "brief" in sys.argv:
             sys.exit()
     open("checkpoint", "w").close()
 """
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
+def project(own_setting_only, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(sys, "argv", ["feedline"])
@@ -63,28 +64,34 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_unmodified_script_with_its_own_step(tmp_path):
-    options = ["--steps", "10", "--seconds", "3", "--json", "--html", "page.html"]
-    command = [
-        sys.executable,
-        "-m",
-        "feedline",
-        "doctor",
-        *options,
-        "--",
-        "train.py",
-        "--json",
-        "é",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    report = json.loads(done.stdout)
-    assert "arguments: ['--json', 'é']" in done.stderr
+def doctor(*arguments):
+    return main(["doctor", "--seconds", str(AMPLE_S), *arguments])
+
+
+def test_the_command_in_a_process_of_its_own():
+    command = [sys.executable, "-m", "feedline", "doctor", "--", "idle.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "feedline doctor: idle.py looped over no DataLoader in its own process\n"
+
+
+def test_unmodified_script_with_its_own_step(tmp_path, capfd):
+    options = ["--steps", "5", "--json", "--html", "page.html"]
+    assert doctor(*options, "--", "train.py", "--json", "é") == 0
+    out, err = capfd.readouterr()
+    report = json.loads(out)
+    assert "arguments: ['--json', 'é']" in err
     assert report["subject"].startswith("Slow of 48 samples, in batches of 4; torch, num_workers=0")
-    preloaded, yours, *_ = report["loops"]
-    assert 0.01 <= preloaded["batch_s"] < yours["batch_s"]
-    assert report["hot_lines"][0]["place"] == "train.py:9"
+    preloaded, yours = report["loops"]
+    assert preloaded["batch_s"] > 0.01
+    assert yours["batch_s"] > 0.01 + 4 * 0.001
     assert report["verdict"].replace("'", "&#39;") in (tmp_path / "page.html").read_text("utf-8")
     assert not os.path.exists("checkpoint")
+
+
+def test_a_loader_is_chosen_by_its_number(capfd):
+    assert doctor("--loader", "1", "--steps", "5", "--", "train.py") == 0
+    assert "range of 6 samples" in capfd.readouterr().out
 
 
 def test_a_script_that_loops_with_epochs(tmp_path, capfd):
@@ -93,13 +100,13 @@ def test_a_script_that_loops_with_epochs(tmp_path, capfd):
         "for _, batches in feedline.DataLoader(train.dataset, 4, num_workers=1).epochs(1000):\n"
         "    for batch in batches: train.step(len(batches))\n"
     )
-    assert main(["doctor", "--seconds", "3", "--json", "--", "ahead.py"]) == 0
+    assert doctor("--json", "--", "ahead.py") == 0
     roles = [loop["role"] for loop in json.loads(capfd.readouterr().out)["loops"]]
     assert roles[:2] == ["preloaded", "yours"]
 
 
 def test_script_that_ends_early_is_examined_without_its_step(capfd):
-    assert main(["doctor", "--seconds", "1.5", "--", "train.py", "brief"]) == 0
+    assert doctor("--", "train.py", "brief") == 0
     assert "The script ended before every loop was timed" in capfd.readouterr().out
 
 
@@ -111,10 +118,9 @@ def test_script_that_ends_early_is_examined_without_its_step(capfd):
     ],
 )
 def test_targets_and_plain_output_when_piped(capfd, arguments, expected):
-    assert main(["doctor", "--seconds", "1.5", *arguments]) == 0
+    assert doctor(*arguments) == 0
     out = capfd.readouterr().out
     assert expected in out
-    assert "train.py:9" in out
     assert "\x1b" not in out
     assert "loadingloading" not in out
 
@@ -129,14 +135,12 @@ def test_targets_and_plain_output_when_piped(capfd, arguments, expected):
         (["train.py:fail"], "OSError: no such folder (at train.py:16)"),
         (["broken.py:loader"], "No module named 'no_such_library' (at broken.py:1)"),
         (["--", "idle.py"], "looped over no DataLoader"),
-        (
-            ["--seconds", "0.3", "--", "train.py", "hang"],
-            "hangs: no answer in 0.3 s, at train.py:9",
-        ),
+        # The dataset makes the time run out at once, by raising the timer's signal.
+        (["--", "train.py", "hang"], f"hangs: no answer in {AMPLE_S} s, at train.py:9"),
     ],
 )
 def test_failures_get_one_line_and_a_status(capfd, arguments, message):
-    assert main(["doctor", *arguments]) == 1
+    assert doctor(*arguments) == 1
     out, err = capfd.readouterr()
     assert not out
     assert message in err.splitlines()[-1]
@@ -155,6 +159,14 @@ def test_failures_get_one_line_and_a_status(capfd, arguments, message):
 def test_bad_usage(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["doctor", *arguments])
+
+
+def test_the_timer_stops_a_script_that_hangs(tmp_path, capfd):
+    (tmp_path / "stuck.py").write_text(
+        "import time, torch\nlist(torch.utils.data.DataLoader([1000], None, collate_fn=time.sleep))"
+    )
+    assert main(["doctor", "--seconds", "0.1", "--", "stuck.py"]) == 1
+    assert "loading hangs: no answer in 0.1 s" in capfd.readouterr().err
 
 
 def test_missing_extra(monkeypatch, capfd):

@@ -5,7 +5,6 @@ import html.parser
 import io
 import json
 import random
-import shutil
 import threading
 import time
 
@@ -16,11 +15,52 @@ import rich.console
 import torch
 
 import feedline
-from feedline.doctor import DiagnosisError, lab, stopwatch
-from feedline.doctor.budget import Budget
-from feedline.doctor.hot_lines import hottest_lines
-from feedline.doctor.profilers import sample_stacks
-from tests.doctor.support import Numbers, diagnose, place_of
+from feedline.doctor import DiagnosisError, budget, child, memory, sample_profile, sweep
+from feedline.doctor.loader_spec import LoaderSpec
+from feedline.doctor.places import Place
+from feedline.doctor.profilers import Frame
+from feedline.doctor.trial import run_trial
+from tests.doctor.support import AMPLE_S, Numbers, diagnose, evidence_for, in_child, place_of
+
+
+class Remote(Numbers):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return index
+
+
+def test_every_setting_is_timed_with_real_processes(briefly, monkeypatch):
+    monkeypatch.setattr(sweep, "cores_per_rank", lambda: 1)
+    monkeypatch.setattr(sweep, "_MOST_BLOCKED_WORKERS", 2)
+    report = diagnose(Remote(), lambda batch: time.sleep(0.005))
+    rows = {(row.library, row.num_workers): row for row in report.sweep}
+    counts = {(library, count) for library in ("torch", "feedline") for count in (0, 1, 2)}
+    assert set(rows) == counts | {("feedline", "auto")}, report.notes
+    assert 0 < rows["torch", 0].samples_per_second < 1 / 0.002
+    assert all(row.first_batch_s > 0.002 for row in rows.values())
+    assert rows["torch", 2].peak_bytes > 0
+    preloaded, yours, *_ = report.loops
+    assert preloaded.batch_s > 0.005
+    assert yours.wait_s > 4 * 0.002
+    assert yours.batch_s > yours.wait_s + 0.005
+
+
+def test_a_trial_counts_objects_and_times_a_second_start():
+    class Sentences(Numbers):
+        def __getitem__(self, index):
+            return [str(number) for number in range(50)]
+
+    def start_slowly(worker):
+        time.sleep(0.1)
+
+    arguments = {"num_workers": 1, "collate_fn": list, "worker_init_fn": start_slowly}
+    spec = LoaderSpec.of(torch.utils.data.DataLoader(Sentences(), 4, **arguments))
+    limits = {"number": 1, "batch_size": 4, "seconds": 0.01, "restart_limit_s": AMPLE_S}
+    profile = evidence_for().profile
+    trial = in_child(run_trial, spec, spec.setting, profile, memory.PeakMemory(), **limits)
+    assert trial.batch_objects == 1 + 4 + 4 * 50
+    assert trial.timing.restart_s > 0.1
+    assert trial.receive_s > 0
 
 
 class Stateful(Numbers):
@@ -41,7 +81,9 @@ class Stateful(Numbers):
         (feedline.DataLoader, {"num_workers": "auto"}),
     ],
 )
-def test_training_goes_on_as_if_there_had_been_no_diagnosis(tmp_path, kind, arguments):
+def test_training_goes_on_as_if_there_had_been_no_diagnosis(
+    own_setting_only, tmp_path, kind, arguments
+):
     (tmp_path / "bytes").write_bytes(bytes(1000))
 
     def step(batch):
@@ -54,7 +96,7 @@ def test_training_goes_on_as_if_there_had_been_no_diagnosis(tmp_path, kind, argu
             loader = kind(dataset, 8, shuffle=True, generator=generator, **arguments)
             if diagnosed:
                 children = set(psutil.Process().children())
-                assert feedline.diagnose(loader, step, seconds=2, steps=20).loops
+                assert feedline.diagnose(loader, step, seconds=AMPLE_S, steps=20).loops
                 assert (dataset.reads, file.tell()) == (0, 0)
                 assert set(psutil.Process().children()) <= children
                 assert kind is not feedline.DataLoader or not loader.stats.batches
@@ -63,38 +105,40 @@ def test_training_goes_on_as_if_there_had_been_no_diagnosis(tmp_path, kind, argu
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
-def test_sampler_that_runs_only_once_is_not_used_up():
+def test_sampler_that_runs_only_once_is_not_used_up(own_setting_only):
     class Named(Numbers):
         def __getitem__(self, index):
             return {"label": index}
 
     batches = ([n, n + 1] for n in range(5000))
     loader = torch.utils.data.DataLoader(Named(), batch_sampler=batches, num_workers=1)
-    assert feedline.diagnose(loader, lambda batch: batch.pop("label"), seconds=2, steps=20).loops
+    assert feedline.diagnose(
+        loader, lambda batch: batch.pop("label"), seconds=AMPLE_S, steps=20
+    ).loops
     assert next(batches) == [0, 1]
 
 
 class Hanging(Numbers):
+    """Without workers, and in the first of two, but not in the one that the profile plays."""
+
+    def __init__(self, marker):
+        self.marker, self.length = marker, 100
+
     def __getitem__(self, index):
-        if index == 20:
-            threading.Event().wait()
+        info = torch.utils.data.get_worker_info()
+        if info is None or (info.id, info.num_workers) == (0, 2):
+            self.marker.touch(), threading.Event().wait()
         return index
 
 
-class HangingInWorkers(Numbers):
-    def __getitem__(self, index):
-        if torch.utils.data.get_worker_info().num_workers > 1:
-            threading.Event().wait()
-        return index
-
-
-@pytest.mark.parametrize(("dataset", "workers"), [(Hanging, 0), (HangingInWorkers, 2)])
-def test_hang_ends_in_time_and_names_the_line(dataset, workers):
-    children, start = set(psutil.Process().children(recursive=True)), time.perf_counter()
+@pytest.mark.parametrize("workers", [0, 2])
+def test_hang_ends_with_the_time_and_names_the_line(briefly, monkeypatch, tmp_path, workers):
+    marker = tmp_path / "hanging"
+    monkeypatch.setattr(budget, "perf_counter", lambda: AMPLE_S * marker.exists())
+    children = set(psutil.Process().children(recursive=True))
     with pytest.raises(DiagnosisError, match="loading hangs") as caught:
-        diagnose(dataset(), num_workers=workers, seconds=1.5)
-    assert time.perf_counter() - start < 5
-    assert place_of(dataset.__getitem__, ".wait()") in str(caught.value)
+        diagnose(Hanging(marker), num_workers=workers)
+    assert place_of(Hanging.__getitem__, ".wait()") in str(caught.value)
     assert set(psutil.Process().children(recursive=True)) <= children
 
 
@@ -119,67 +163,26 @@ class Crashing(Numbers):
         (lambda: None, "a loader or a dataset, not NoneType"),
     ],
 )
-def test_bad_targets(target, message):
+def test_bad_targets(briefly, target, message):
     with pytest.raises(DiagnosisError, match=message):
-        feedline.diagnose(target, seconds=1)
+        feedline.diagnose(target, seconds=AMPLE_S)
 
 
-def test_error_in_the_step_is_the_callers_own():
+def test_error_in_the_step_is_the_callers_own(briefly):
     with pytest.raises(ZeroDivisionError):
         diagnose(Numbers(), lambda batch: 1 / 0)
 
 
-def multiply(matrix):
-    product = matrix @ matrix
-    return float(np.trace(product))
-
-
-@pytest.mark.parametrize(("attaches", "text"), [(True, "@"), (False, "np.trace")])
-def test_each_profiler_finds_the_hot_line(monkeypatch, attaches, text):
-    def read():
-        multiply(np.ones((400, 400)))
-
-    def work():
-        end = time.perf_counter() + 0.4
-        while time.perf_counter() < end:
-            read()
-
-    if not attaches:
-        monkeypatch.setattr(shutil, "which", lambda *_, **__: "false")
-    stacks, exact = sample_stacks(work)
-    if attaches and not exact:
-        pytest.skip("py-spy may not attach here")
-    assert exact == attaches
-    assert hottest_lines(stacks, read)[0].place.endswith(place_of(multiply, text))
+def test_memory_is_read_again_if_a_worker_started_meanwhile(monkeypatch):
+    trees, totals = iter([[1], [1], [1, 2], [1, 2], [1, 2]]), iter([100, 60, 130])
+    monkeypatch.setattr(memory, "process_tree", lambda pid: next(trees))
+    monkeypatch.setattr(memory, "footprint", lambda processes: next(totals))
+    assert memory.PeakMemory().read() == 30
 
 
 def test_where_there_is_no_fork(monkeypatch):
-    monkeypatch.setattr(lab, "START_METHOD", "spawn")
-
-    def job():
-        yield from ("first", "second")
-
-    with lab.Lab(job, Budget(60, progress=False)) as running:
-        assert [running.ask(60), running.ask(60)] == ["first", "second"]
-
-
-@pytest.mark.parametrize("epoch_batches", [6, 1000])
-def test_a_short_trial_tells_the_speed_of_whole_epochs(monkeypatch, epoch_batches):
-    clock = [0.0]
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock[0])
-
-    class ThreeWorkers:
-        def __iter__(self):
-            clock[0] += 0.5
-            for number in range(epoch_batches):
-                clock[0] += 0 if number % 3 else 0.3
-                yield number
-
-    watch = stopwatch.Stopwatch(10)
-    list(watch.run(ThreeWorkers(), wave=3))
-    timing = watch.timing(epoch_batches, persistent=False)
-    assert timing.first_batch_s == pytest.approx(0.8)
-    assert timing.batch_s == pytest.approx(0.1 + 0.5 / epoch_batches, rel=0.05)
+    monkeypatch.setattr(child, "START_METHOD", "spawn")
+    assert in_child(lambda: "sent by value") == "sent by value"
 
 
 class Page(html.parser.HTMLParser):
@@ -196,7 +199,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-def test_users_text_stays_text_in_every_form(tmp_path):
+def test_users_text_stays_text_in_every_form(own_setting_only, monkeypatch, tmp_path):
     folder = tmp_path / ("[red]<script>x é 数\x1b[2J " + "long name " * 12)
     folder.mkdir()
     file = folder / "data.py"
@@ -206,7 +209,14 @@ def test_users_text_stays_text_in_every_form(tmp_path):
     names = {"glob": glob}
     exec(compile(file.read_text(), str(file), "exec"), names)
     dataset = type("<b>[/]Set", (Numbers,), {"__getitem__": names["load"]})()
-    report = diagnose(dataset, lambda batch: time.sleep(0.001), num_workers=1, seconds=2)
+
+    def sample_stacks(work):  # A profile of a moment might have missed the line.
+        work()
+        entry = Frame("read", Place(sample_profile.__file__, 1))
+        return [([entry, Frame("load", Place(str(file), 2))], 1)], True
+
+    monkeypatch.setattr(sample_profile, "sample_stacks", sample_stacks)
+    report = diagnose(dataset, lambda batch: None, num_workers=1)
 
     terminal = rich.console.Console(file=io.StringIO(), force_terminal=True, width=40)
     terminal.print(report, soft_wrap=True)

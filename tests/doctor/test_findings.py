@@ -1,331 +1,221 @@
-"""Each fault is planted in a dataset, and must be named with its remedy."""
+"""From given evidence to findings, the suggestion and the verdict."""
 
-import glob
-import itertools
-import os
-import time
-
-import h5py
-import numpy as np
 import pytest
 import torch
-from PIL import Image
-from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 
-import feedline
+from feedline.doctor import memory
+from feedline.doctor.findings import loop
+from feedline.doctor.loader_spec import Setting
+from feedline.doctor.repeats import Repeats
+from feedline.doctor.report import report_on
+from feedline.doctor.results import HotLine
+from feedline.doctor.sample_profile import SampleTime
 from feedline.system import host
-from tests.doctor.support import SECONDS, Numbers, compute, diagnose, finding, kinds, place_of
-
-# Enough for the faults that show in single samples, whatever becomes of the sweep.
-BRIEFLY = 1.5
+from tests.doctor.support import Counter, add_step, add_trial, evidence_for, timing
 
 
-class Lister:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __len__(self):
-        return len(os.listdir(self.folder))
-
-    def __getitem__(self, index):
-        paths = glob.glob(f"{self.folder}/*.txt")
-        return len(paths[index])
+@pytest.fixture(autouse=True)
+def machine(monkeypatch, tmp_path):
+    """Four cores, a step with four threads, and 10 GB free."""
+    monkeypatch.setattr(loop, "cores_per_rank", lambda: 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(host, "free_memory", lambda: 10**10)
+    monkeypatch.setattr(memory, "_SHARED_MEMORY", tmp_path / "absent")
 
 
-def test_listing_a_folder_in_getitem_and_in_len(tmp_path):
-    for number in range(300):
-        (tmp_path / f"{number}.txt").touch()
-    report = diagnose(Lister(tmp_path), seconds=BRIEFLY)
-    in_getitem, in_len = finding(report, "listing-in-getitem"), finding(report, "listing-in-len")
-    assert in_getitem.place.endswith(place_of(Lister.__getitem__, "glob.glob"))
-    assert in_len.place.endswith(place_of(Lister.__len__, "listdir"))
-    assert "__init__" in in_getitem.remedy
-    assert report.findings[0] is in_getitem
-    assert in_getitem.title in report.verdict
-    assert (report.hot_lines[0].place, report.hot_lines[0].inside) == (in_getitem.place, "glob")
+def report(evidence):
+    evidence.suggestion = evidence.choose()
+    return report_on(evidence, 1)
 
 
-def write_rows(path, chunk_rows):
-    rows = np.random.default_rng(0).integers(0, 9, (6000, 512)).astype("f8")
-    with h5py.File(path, "w") as file:
-        file.create_dataset("x", data=rows, chunks=(chunk_rows, 512), compression="lzf")
-    return path
+def findings(evidence):
+    return {finding.kind: finding for finding in report(evidence).findings}
 
 
-class Reopener(Numbers):
-    def __init__(self, path):
-        self.path, self.length = path, 6000
-
-    def __getitem__(self, index):
-        with h5py.File(self.path) as file:
-            return file["x"][index]
-
-
-class Keeper(Reopener):
-    rows = None
-
-    def __getitem__(self, index):
-        if self.rows is None:
-            self.rows = h5py.File(self.path, rdcc_nbytes=1 << 20)["x"]
-        return self.rows[index]
-
-
-def test_hdf5_file_opened_for_every_sample(tmp_path):
-    report = diagnose(Reopener(write_rows(tmp_path / "a.h5", 1)), seconds=BRIEFLY, shuffle=True)
-    found = finding(report, "hdf5-reopened")
-    assert found.place.endswith(place_of(Reopener.__getitem__, "h5py.File"))
-    assert "HDF5Dataset" in found.remedy
-    assert "hdf5-chunks" not in kinds(report)
-
-
-def test_hdf5_chunks_that_span_many_rows_matter_only_when_shuffled(tmp_path):
-    dataset = Keeper(write_rows(tmp_path / "a.h5", 200))
-    report = diagnose(dataset, seconds=BRIEFLY, shuffle=True)
-    found = finding(report, "hdf5-chunks")
-    assert "(200, 512)" in found.evidence
-    assert "BlockShuffleSampler" in found.remedy
-    assert "chunks=(1, 512)" in found.remedy
-    assert "hdf5-reopened" not in kinds(report)
-    assert "hdf5-chunks" not in kinds(diagnose(dataset, seconds=BRIEFLY))
-
-
-class Thumbnails(Numbers):
-    def __init__(self, path, size):
-        self.path, self.length = path, 1000
-        Image.linear_gradient("L").resize(size).convert("RGB").save(path)
-
-    def __getitem__(self, index):
-        with Image.open(self.path) as picture:
-            return np.array(picture.resize((64, 64), Image.NEAREST))
-
-
-def test_huge_pictures(tmp_path):
-    report = diagnose(Thumbnails(tmp_path / "a.jpg", (2000, 1500)), seconds=BRIEFLY)
-    found = finding(report, "huge-pictures")
-    assert "3 megapixels" in found.evidence
-    assert "feedline.ImageFolder" in found.remedy
+def test_healthy_loader_is_left_as_it_is():
+    evidence = evidence_for(num_workers=2)
+    add_trial(evidence, "torch", 2, 0.002)
+    add_trial(evidence, "feedline", 2, 0.0019)
+    add_trial(evidence, "torch", 0, 0.004)
+    assert (
+        report(evidence).verdict == "Your loader gives 2,000 samples a second and shows no fault."
+    )
+    assert report(evidence).code.endswith("num_workers=2, ...)  # As it is now.")
+    add_trial(evidence, "feedline", 2, 0.001)
+    assert report(evidence).verdict.endswith("though the line below was 2.0 times as fast.")
 
 
 def test_workers_that_cost_more_than_they_give():
-    report = diagnose(TensorDataset(torch.randn(50_000, 8), torch.zeros(50_000)), num_workers=2)
-    assert "num_workers=0" in finding(report, "workers-cost-more").remedy
-    (suggested,) = [row for row in report.sweep if row.role == "suggested"]
-    assert (suggested.library, suggested.workers) == ("feedline", 0)
-    assert report.code.startswith("loader = feedline.DataLoader(dataset, batch_size=4, num_workers")
-
-
-class Remote(Numbers):
-    def __getitem__(self, index):
-        time.sleep(0.004)
-        return index
+    evidence = evidence_for(num_workers=2, sample_s=1e-5)
+    add_trial(evidence, "torch", 2, 0.001)
+    add_trial(evidence, "torch", 0, 0.0001)
+    add_trial(evidence, "feedline", 0, 0.00002)
+    found = findings(evidence)["workers-cost-more"]
+    assert "num_workers=0" in found.remedy
+    assert found.gain == pytest.approx(10)
+    assert [(row.library, row.workers, row.role) for row in report(evidence).sweep] == [
+        ("torch", 0, ""),
+        ("feedline", 0, "suggested"),
+        ("torch", 2, "yours"),
+    ]
+    code = "loader = feedline.DataLoader(dataset, batch_size=4, num_workers=0, ...)"
+    assert report(evidence).code == code
 
 
 def test_slow_storage():
-    report = diagnose(Remote())
-    found = finding(report, "slow-storage")
-    assert found.place.endswith(place_of(Remote.__getitem__, "sleep"))
+    evidence = evidence_for(sample_s=0.004, blocked=0.9)
+    evidence.profile.hot_lines = [HotLine("data.py:7", "file.read()", 0.9, "")]
+    add_trial(evidence, "torch", 0, 0.016)
+    add_trial(evidence, "torch", 8, 0.002)
+    found = findings(evidence)["slow-storage"]
+    assert (found.place, found.gain) == ("data.py:7", 8)
     assert 'num_workers="auto"' in found.remedy
-    assert report.blocked > 0.8
-    rates = {(row.library, row.num_workers): row.samples_per_second for row in report.sweep}
-    assert rates["torch", 0] <= 1 / 0.004
-    peaks = {row.workers: row.peak_bytes for row in report.sweep if row.library == "torch"}
-    assert peaks[max(peaks)] > peaks[0] > 0
-    assert max(rates.values()) > 1.3 * rates["torch", 0]
+    assert report(evidence).blocked == pytest.approx(0.9)
 
 
-class Uneven(Numbers):
-    def __getitem__(self, index):
-        compute(0.03 if index % 100 == 37 else 0.0001)
-        return index
-
-
-def test_a_few_very_slow_samples():
-    report = diagnose(Uneven(), seconds=BRIEFLY)
-    assert "index 37 (" in finding(report, "slow-samples").evidence
-    assert "slow-storage" not in kinds(report)
-    assert report.blocked < 0.3
-
-
-def start_slowly(worker):
-    time.sleep(0.5)
-
-
-def test_slow_start_at_every_epoch_unless_workers_are_kept():
-    arguments = {"num_workers": 1, "worker_init_fn": start_slowly, "seconds": 4}
-    found = finding(diagnose(Numbers(40), **arguments), "slow-start")
-    assert "loader.epochs" in found.remedy
-    assert "persistent_workers" in found.remedy
-    assert "slow-start" not in kinds(diagnose(Numbers(40), persistent_workers=True, **arguments))
-
-
-class Volumes(Numbers):
-    def __getitem__(self, index):
-        return torch.zeros(1 << 18)
-
-
-def test_batches_in_flight_that_will_not_fit_are_never_loaded():
-    batch_size = host.free_memory() // 8 >> 20
-    arguments = {"batch_size": batch_size, "num_workers": 2, "prefetch_factor": 8}
-    report = diagnose(Volumes(10**7), lambda batch: pytest.fail("loaded"), **arguments)
-    found = finding(report, "memory-in-flight")
-    assert report.findings[0] is found
-    assert "18 batches" in found.evidence
-    assert "memory_limit" in found.remedy
-
-
-class Annotated(Numbers):
-    def __init__(self, container):
-        self.records = container({"path": f"{n:09}.jpg", "box": [n, n]} for n in range(100_000))
-        self.length = len(self.records)
-
-    def __getitem__(self, index):
-        return self.records[index]["path"]
-
-
-def test_big_python_list_and_its_remedy():
-    def report_on(container):
-        subset = torch.utils.data.Subset(Annotated(container), range(5000))
-        return diagnose(subset, num_workers=2, seconds=BRIEFLY)
-
-    found = finding(report_on(list), "big-list")
-    assert "dataset.dataset.records holds 100,000 items" in found.evidence
-    assert "PackedList" in found.remedy
-    assert "big-list" not in kinds(report_on(feedline.PackedList))
-
-
-class Noisy(Numbers):
-    def __init__(self):
-        self.rng, self.other, self.length = np.random.default_rng(0), torch.Generator(), 1000
-
-    def __getitem__(self, index):
-        return self.rng.random() + np.random.rand()
-
-
-class SeededByIndex(Noisy):
-    def __getitem__(self, index):
-        self.other.manual_seed(index)
-        return torch.rand((), generator=self.other)
-
-
-def reseed(worker):
-    info = get_worker_info()
-    info.dataset.rng = np.random.default_rng(info.seed)
-
-
-def seed_alike(worker):
-    reseed(worker)
-    np.random.seed(0)
+@pytest.mark.parametrize(("sample_s", "blocked"), [(0.004, 0.4), (0.0004, 1)])
+def test_short_waits_are_not_slow_storage(sample_s, blocked):
+    assert not findings(evidence_for(sample_s=sample_s, blocked=blocked))
 
 
 @pytest.mark.parametrize(
-    ("dataset", "init", "culprit"),
+    ("pauses_s", "named"),
     [
-        (Noisy, None, "starts dataset.rng from"),
-        (Noisy, seed_alike, "starts NumPy's global generator from"),
-        (Noisy, reseed, None),
-        (SeededByIndex, None, None),
+        ([0.02, 0.04, 0.03], "index 1 (40 ms), index 2 (30 ms), index 0 (20 ms)."),
+        ([2], "index 0 (2 s)."),
+        ([0.04, 0.04], None),  # They may be garbage collections.
+        ([0.0101] * 3, None),  # They are under a quarter of the time.
+        ([0.03] * 20, None),  # They are not a few.
     ],
 )
-def test_draws_that_repeat_across_workers(dataset, init, culprit):
-    report = diagnose(dataset(), num_workers=2, worker_init_fn=init, seconds=4)
-    assert not any("could not be checked" in note for note in report.notes)
-    if culprit is None:
-        assert "repeated-draws" not in kinds(report)
-        return
-    found = finding(report, "repeated-draws")
-    assert culprit in found.evidence
-    assert "seed=" in found.remedy
-    assert "repeat" in report.verdict
-    assert all(row.num_workers in (0, "auto") for row in report.sweep if row.role == "suggested")
+def test_a_few_very_slow_samples(pauses_s, named):
+    evidence = evidence_for()
+    evidence.profile.times += [SampleTime(s, s, str(key)) for key, s in enumerate(pauses_s)]
+    if named:
+        assert findings(evidence)["slow-samples"].evidence.endswith(named)
+    else:
+        assert not findings(evidence)
 
 
-class Stream(IterableDataset):
-    def __init__(self, shares):
-        self.shares = shares
-
-    def __iter__(self):
-        info = get_worker_info()
-        share = (info.id, None, info.num_workers) if info and self.shares else (None,)
-        return itertools.islice(({"x": torch.tensor([n])} for n in range(5000)), *share)
-
-
-def test_stream_repeated_by_every_worker():
-    report = diagnose(Stream(shares=False), num_workers=2, seconds=BRIEFLY)
-    assert "get_worker_info" in finding(report, "repeated-stream").remedy
-    assert all(row.workers < 2 for row in report.sweep if row.role != "yours")
-    assert "repeated-stream" not in kinds(diagnose(Stream(True), num_workers=2, seconds=BRIEFLY))
-
-
-class Word:
-    def __init__(self, number):
-        self.number = number
-
-    def __setstate__(self, state):
-        vars(self).update(state)
-        compute(50e-6)
+@pytest.mark.parametrize(
+    ("restart_s", "batches", "step_s", "slow"),
+    [
+        (0.5, 100, None, True),
+        (0.5, 1000, None, False),
+        (6, 100_000, None, True),
+        (0.2, 10, None, False),
+        (0.2, 10, 0.01, True),
+    ],
+)
+def test_slow_start(restart_s, batches, step_s, slow):
+    evidence = evidence_for(num_workers=1)
+    add_trial(evidence, "torch", 1, 0.01, restart_s, batches)
+    if step_s:
+        add_step(evidence, step_s, 0.03)
+    assert ("slow-start" in findings(evidence)) == slow
 
 
-class Sentences(Numbers):
-    def __getitem__(self, index):
-        return [Word(number) for number in range(50)]
+@pytest.mark.parametrize(("persistent", "remedy"), [(False, "persistent_w"), (True, "__init__")])
+def test_remedy_for_a_slow_start(persistent, remedy):
+    evidence = evidence_for(num_workers=1, persistent_workers=persistent)
+    add_trial(evidence, "torch", 1, 0.01, restart_s=1.01, batches=100)
+    found = findings(evidence)["slow-start"]
+    assert found.evidence.endswith("1 s for its first batch, which is 50% of the epoch.")
+    assert remedy in found.remedy
+
+
+@pytest.mark.parametrize(
+    ("library", "arguments", "count"),
+    [
+        ("torch", {}, 18),
+        ("feedline", {}, None),
+        ("feedline", {"memory_limit": "12GB"}, 14),
+        ("feedline", {"memory_limit": "1TB", "seed": 0}, 18),
+    ],
+)
+def test_batches_in_flight_that_will_not_fit(library, arguments, count):
+    evidence = evidence_for(library, num_workers=2, prefetch_factor=8, **arguments)
+    evidence.profile.sample_bytes = 250e6
+    if count:
+        found = findings(evidence)["memory-in-flight"]
+        assert found.evidence.startswith(f"{count} batches of 1 GB")
+        assert "memory_limit" in found.remedy
+    else:
+        assert not findings(evidence)
 
 
 def test_trainer_that_unpickles_heavy_batches():
-    def step(batch):
-        time.sleep(0.015)
-
-    report = diagnose(Sentences(), step, num_workers=2, collate_fn=list)
-    assert "200 separate objects" in finding(report, "heavy-batches").evidence
-    assert report.ceiling > 1.3
-
-
-class Computed(Numbers):
-    def __getitem__(self, index):
-        compute(0.004)
-        return index
+    evidence = evidence_for(num_workers=2)
+    add_trial(evidence, "torch", 2, 0.011, receive_s=0.01, batch_objects=200)
+    add_trial(evidence, "torch", 0, 0.004)
+    add_step(evidence, 0.015, 0.025)
+    assert list(findings(evidence)) == ["heavy-batches"]
+    assert "200 separate objects" in findings(evidence)["heavy-batches"].evidence
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
-def test_workers_that_compete_with_the_step_for_cores():
-    cores = os.sched_getaffinity(0)
+@pytest.mark.parametrize(("threads", "kind"), [(4, "competing-for-cores"), (2, "costly-samples")])
+def test_workers_that_compete_with_the_step_for_cores(monkeypatch, threads, kind):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    evidence = evidence_for(num_workers=2, sample_s=0.004)
+    add_step(evidence, 0.02, 0.036, wait_s=0.001)
+    assert list(findings(evidence)) == [kind]
 
-    def confine(worker=None):  # A forked child may get all cores back, as under conda's torch.
-        os.sched_setaffinity(0, {min(cores)})
 
-    confine()
-    try:
-        report = diagnose(
-            Computed(), lambda _: compute(0.02), num_workers=2, worker_init_fn=confine, seconds=5
-        )
-    finally:
-        os.sched_setaffinity(0, cores)
-    assert "set_num_threads" in finding(report, "competing-for-cores").remedy
+def test_cheap_samples_are_not_blamed_for_a_slower_loop():
+    evidence = evidence_for(sample_s=1e-6)
+    add_step(evidence, 0.02, 0.03)
+    assert report(evidence).verdict.endswith("though loading costs little.")
 
 
 def test_step_that_is_the_bottleneck():
-    report = diagnose(Remote(), lambda batch: time.sleep(0.05), num_workers=2, seconds=4)
-    assert kinds(report) == {"step-bound"}, str(report)
-    assert report.verdict == "Your loop does not wait for data: the step is the bottleneck."
-    assert [loop.role for loop in report.loops] == ["preloaded", "yours"]
-    assert report.loops[0].batch_s >= 0.05
+    evidence = evidence_for(num_workers=2, sample_s=0.004, blocked=1)
+    add_trial(evidence, "torch", 2, 0.008)
+    add_trial(evidence, "torch", 8, 0.002)
+    add_step(evidence, 0.05, 0.052)
+    assert list(findings(evidence)) == ["step-bound"]
+    assert report(evidence).verdict.endswith("the step is the bottleneck.")
+    assert [one.role for one in report(evidence).loops] == ["preloaded", "yours"]
+    assert report(evidence).code.endswith("# As it is now.")
 
 
-def test_loop_without_workers_is_told_what_workers_gain():
-    report = diagnose(Remote(), lambda batch: time.sleep(0.016), seconds=6)
-    preloaded, yours, suggested = report.loops
-    assert yours.wait_s >= 0.016
-    assert preloaded.wait_s < 0.002
-    assert suggested.batch_s < yours.batch_s
-    assert finding(report, "too-few-workers").gain <= report.ceiling
+def test_the_fewest_workers_that_keep_up_are_suggested_and_gains_stop_at_the_ceiling():
+    evidence = evidence_for(sample_s=0.004, blocked=1)
+    for workers in (0, 1, 2, 8):
+        add_trial(evidence, "torch", workers, 0.016 / max(1, workers))
+    add_step(evidence, 0.016, 0.032)
+    evidence.loops[Setting("torch", 2)] = timing(0.02, 0.004)
+    assert [one.role for one in report(evidence).loops] == ["preloaded", "yours", "suggested"]
+    assert evidence.suggestion == Setting("torch", 2)
+    gains = {kind: finding.gain for kind, finding in findings(evidence).items()}
+    assert gains == {"slow-storage": 2, "too-few-workers": 1.6}
+    assert report(evidence).verdict.startswith("Loading takes 50% of your loop's time")
 
 
-def test_healthy_pipelines_get_no_finding(tmp_path):
-    pictures = Thumbnails(tmp_path / "a.jpg", (500, 375))
-    in_memory = TensorDataset(torch.randn(5000, 8))
-    for loader in (
-        feedline.DataLoader(pictures, 16, shuffle=True, num_workers="auto"),
-        torch.utils.data.DataLoader(in_memory, 32, shuffle=True),
-    ):
-        report = feedline.diagnose(loader, seconds=SECONDS)
-        assert not report.findings, str(report)
-        assert "no fault" in report.verdict
+@pytest.mark.parametrize(
+    ("kind", "dataset", "repeats"),
+    [
+        ("repeated-draws", None, Repeats(generators=("dataset.rng",))),
+        ("repeated-draws", Counter(), Repeats(generators=("dataset.rng",))),
+        ("repeated-stream", Counter(), Repeats(stream=True)),
+    ],
+)
+@pytest.mark.parametrize("ours_repeats", [False, True])
+def test_repeats_come_first_and_are_never_suggested(kind, dataset, repeats, ours_repeats):
+    evidence = evidence_for(dataset=dataset, num_workers=2, blocked=1)
+    evidence.repeats = {"torch": repeats, "feedline": repeats if ours_repeats else Repeats()}
+    add_trial(evidence, "torch", 2, 0.001)
+    add_trial(evidence, "feedline", 2, 0.002)
+    add_trial(evidence, "torch", 0, 0.004)
+    first, _ = report(evidence).findings
+    assert first.kind == kind
+    assert report(evidence).verdict == f"Before any tuning, fix this: {first.title}."
+    assert ("change the import" in first.remedy) != ours_repeats
+    assert evidence.suggestion == (Setting("torch", 0) if ours_repeats else Setting("feedline", 2))
+
+
+@pytest.mark.parametrize(("library", "warned"), [("torch", True), ("feedline", False)])
+def test_loader_without_workers_is_warned_of_what_its_own_would_repeat(library, warned):
+    evidence = evidence_for(library)
+    evidence.repeats["torch"] = Repeats(generators=("dataset.rng",))
+    assert not findings(evidence)
+    assert any("dataset.rng" in note for note in report(evidence).notes) == warned

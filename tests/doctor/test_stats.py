@@ -2,24 +2,30 @@
 
 import json
 import logging
+import sys
 import time
 
 import pytest
 import torch
 
 import feedline
-from feedline import stats as stats_module
 from feedline.batch.result import Cost
 from feedline.devices import gpu_idle
 from feedline.reporting import advice as advice_module
 from feedline.stats import Stats
-from tests.doctor.support import Numbers
+from tests.doctor.support import Clock, Numbers
 
 
 class Sleepy(Numbers):
     def __getitem__(self, index):
         time.sleep(0.05 if index == 13 else 0.002)
         return index
+
+
+def simulated_clock(monkeypatch):
+    """For all of Feedline. It serves a loader without workers."""
+    ours = [module for name, module in sys.modules.items() if name.startswith("feedline.")]
+    return Clock(monkeypatch, *(module for module in ours if "perf_counter" in vars(module)))
 
 
 def run(loader, step_s=0.0):
@@ -30,29 +36,46 @@ def run(loader, step_s=0.0):
         wait_s += time.perf_counter() - asked
         time.sleep(step_s)
         asked = time.perf_counter()
-    return wait_s, asked - start
+    end = time.perf_counter()
+    return wait_s + end - asked, end - start
 
 
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
-def test_figures_agree_with_timers_around_the_loop(workers):
+def test_figures_lie_between_the_sleeps_and_timers_around_the_loop(workers):
     loader = feedline.DataLoader(Sleepy(120), 4, num_workers=workers)
     assert "no batch yet" in str(loader.stats)
     assert loader.stats.advice() is None
     wait_s, loop_s = run(loader, 0.01)
     stats = loader.stats
-    assert stats.wait_fraction == pytest.approx(wait_s / loop_s, abs=0.15)
-    assert stats.samples_per_second == pytest.approx(120 / loop_s, rel=0.25)
+    assert (0.002 if workers else 0.28) < stats.wait_s < wait_s
+    assert stats.wait_s + 29 * 0.01 < stats.loop_s < loop_s
+    assert stats.samples_per_second == 120 / stats.loop_s
     assert (stats.batches, stats.samples, stats.epochs) == (30, 120, 1)
     assert stats.fetch_s > 0.28
-    assert stats.slowest[0].key == "13"
+    assert stats.slowest[0].seconds > 0.05
     assert (stats.worker_use is None) == (workers == 0)
     assert ("seeded mode" if workers == "auto" else "matching mode") in str(stats)
-    assert "index 13" in str(stats)
+    assert f"index {stats.slowest[0].key} (" in str(stats)
     flat = stats.as_dict("data/")
     assert json.loads(json.dumps(flat)) == flat
     assert {type(value) for value in flat.values()} <= {int, float}
     assert flat["data/wait_fraction"] == stats.wait_fraction
     assert "data/gpu_idle_s" not in flat
+
+
+def test_the_slowest_sample_is_named(monkeypatch):
+    clock = simulated_clock(monkeypatch)
+
+    class Uneven(Numbers):
+        def __getitem__(self, index):
+            clock.sleep(0.05 if index == 13 else 0.002)
+            return index
+
+    loader = feedline.DataLoader(Uneven(40), 4)
+    for _ in loader:
+        clock.sleep(0.0128)
+    assert loader.stats.slowest[0] == ("13", pytest.approx(0.05))
+    assert loader.stats.wait_fraction == pytest.approx(0.5, abs=0.03)
 
 
 def test_keys_stay_text_and_a_slow_sample_is_listed_once():
@@ -99,10 +122,10 @@ def test_hint_looks_at_the_latest_minute_and_spares_tuned_loaders(caplog):
 
 
 def test_a_real_loop_gets_the_hint(monkeypatch, caplog):
-    monkeypatch.setattr(stats_module, "HINT_WINDOW_S", 0.1)
-    loader = feedline.DataLoader(Sleepy(40), 4)
-    for _ in range(4):
-        run(loader)
+    clock = simulated_clock(monkeypatch)
+    loader = feedline.DataLoader(range(200), collate_fn=lambda samples: clock.sleep(0.9))
+    for _ in loader:
+        clock.sleep(0.1)
     (record,) = caplog.records
     assert 'num_workers="auto"' in record.message
 

@@ -8,8 +8,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from feedline.cli.doctor import doctor_command
 from feedline.cli.run import run_command
-from feedline.doctor.command import doctor_command
 
 _COMMANDS = {
     "doctor": (doctor_command, "find out whether a loop waits for data, and what to change"),

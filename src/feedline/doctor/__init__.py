@@ -1,9 +1,9 @@
-"""`feedline.diagnose` and `feedline doctor`: does the loop wait for data, why, and what to change.
+"""`feedline.diagnose`: does the loop wait for data, why, and what to change.
 
-    loader -> Subject -> experiment -> Evidence -> findings -> Report -> text, JSON, page
-                            |
-                            +- survey, twins, sweep: each in a `Lab`, a process of its own
-                            +- step_loops: in the caller's process, where the model is
+    loader -> LoaderSpec -> Experiment -> Evidence -> findings -> Report -> text, JSON, page
+                               |
+                               +- sample_profile, repeats, trial: each in a child process
+                               +- step_loops: in the caller's process, where the model is
 
 The dataset's code never runs in the caller's process, apart from `__len__`.
 """
@@ -19,6 +19,7 @@ import torch
 
 from feedline.devices.gpu_idle import device_in_use
 from feedline.doctor.errors import DiagnosisError
+from feedline.doctor.loader_spec import LoaderSpec, is_dataset
 from feedline.randomness.generators import Generators, global_handles
 
 if TYPE_CHECKING:
@@ -62,24 +63,17 @@ def diagnose(
     """
     require_extra()
     from feedline.doctor.experiment import Experiment
-    from feedline.doctor.subject import Subject, is_dataset
 
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function of one batch, not {type(step).__name__}")
-    with Generators(global_handles()).preserved(), _gpu_generator_preserved():
+    gpus = [] if (device := device_in_use()) is None else [device]  # A step's dropout draws there.
+    with Generators(global_handles()).preserved(), torch.random.fork_rng(gpus):
         if callable(loader) and not is_dataset(loader):
             loader = loader()
-        experiment = Experiment(Subject.of(loader, batch_size), seconds, steps, progress)
-        with contextlib.closing(experiment.run(with_step=step is not None)) as batches:
-            for batch in batches:
-                assert step is not None
-                step(batch)
-                del batch
-    assert experiment.report is not None
-    return experiment.report
-
-
-def _gpu_generator_preserved() -> contextlib.AbstractContextManager[Any]:
-    """A step's dropout draws from it."""
-    device = device_in_use()
-    return contextlib.nullcontext() if device is None else torch.random.fork_rng([device])
+        experiment = Experiment(LoaderSpec.of(loader, batch_size), seconds, steps, progress)
+        experiment.start()
+        if step is not None:
+            with contextlib.closing(experiment.batches_for_step()) as batches:
+                for batch in batches:
+                    step(batch)
+        return experiment.finish()

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from feedline.doctor.report import Row, Timeline
+from feedline.doctor.results import Row, Timeline
 from feedline.reporting.display import format_rate, format_seconds
 from feedline.reporting.sizes import format_bytes
 from feedline.stats import TRAINER

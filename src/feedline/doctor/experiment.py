@@ -5,148 +5,124 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from feedline.doctor.budget import Budget
-from feedline.doctor.errors import DiagnosisError, NoMoreSteps, Stuck, hang
+from feedline.doctor.child import run_in_child
+from feedline.doctor.errors import DiagnosisError, NoAnswer
 from feedline.doctor.evidence import NOTICEABLE, Evidence
-from feedline.doctor.findings import examine
-from feedline.doctor.lab import Lab
+from feedline.doctor.loader_spec import LoaderSpec, Setting
+from feedline.doctor.repeats import Repeats, find_repeats
 from feedline.doctor.report import Report, report_on
+from feedline.doctor.sample_profile import profile_samples
 from feedline.doctor.step_loops import Batches, StepLoops
-from feedline.doctor.subject import Subject
-from feedline.doctor.survey import survey_samples
-from feedline.doctor.sweep import Sweep
-from feedline.doctor.twins import compare_workers
+from feedline.doctor.sweep import Sweep, fits
 
-_SURVEY_SHARE = 0.12
-_TWINS_SHARE = 0.03
-_LOOP_SHARE = 0.07
+_PROFILE_SHARE = 0.12
+_REPEATS_SHARE = 0.02
+_LOOP_SHARE = 0.08
 # Preloading and a real loop load this many batches, one after another, at the least.
 _FEWEST_LOOP_BATCHES = 5
-_EXPECTED_WARNINGS = ("This DataLoader will create", "Every worker yields", "'pin_memory' arg")
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except Stuck as error:
-        raise hang(error) from None
-    except DiagnosisError as error:
-        forked = "forked subprocess" in str(error) or "initialization error" in str(error)
-        why = " A dataset that uses CUDA cannot be examined." if forked else ""
-        raise DiagnosisError(f"loading failed: {error}{why}") from None
-
-
-@contextlib.contextmanager
-def _while_steps_last(evidence: Evidence) -> Iterator[None]:
-    try:
-        yield
-    except NoMoreSteps:
-        evidence.notes.append("The script ended before every loop was timed: lower --steps.")
 
 
 class Experiment:
-    def __init__(self, subject: Subject, seconds: float, steps: int | None, progress: bool) -> None:
+    """One diagnosis: `start`, then a step on each of `batches_for_step` if any, then `finish`."""
+
+    def __init__(self, spec: LoaderSpec, seconds: float, steps: int | None, progress: bool) -> None:
         if steps is not None and steps < 1:
             raise ValueError(f"steps must be positive, not {steps}")
-        self._subject, self._steps = subject, steps
-        self._budget = Budget(seconds, progress)
-        self._loops: StepLoops | None = None
-        self.report: Report | None = None
+        self._spec, self._steps, self._budget = spec, steps, Budget(seconds, progress)
+        self._swept = False
 
-    def discount(self, seconds: float) -> None:
-        """Leave out time that has passed since the last batch, and was not the step's."""
-        if self._loops is not None:
-            self._loops.discount(seconds)
-
-    def run(self, with_step: bool) -> Batches:
-        """Yield each batch that the step is to be run on. `report` is there at the end."""
-        budget = self._budget
-        if (
-            with_step
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
-            raise DiagnosisError("run the step on one process: ranks would fall out of step")
-        with (
-            contextlib.closing(budget),
-            warnings.catch_warnings(),
-            _explained(),
-        ):
-            for message in _EXPECTED_WARNINGS:
-                warnings.filterwarnings("ignore", message)
-            evidence = self._look_at_samples()
-            sweep = Sweep(self._subject.for_lab(), evidence.survey, budget)
-            evidence.trials, evidence.trial_batch_size = sweep.trials, sweep.batch_size
-            sweep.try_own()
-            self._compare_workers(evidence)
-            if with_step:
-                with _while_steps_last(evidence):
-                    yield from self._run_step(evidence, sweep)
-            again = evidence.real is not None and not evidence.step_bound
-            kept_s = 2 * _LOOP_SHARE * budget.seconds if again else 0
-            sweep.try_others(1 if evidence.twins.repeated_stream else None, kept_s)
-            evidence.notes += sweep.notes
-            evidence.suggestion = evidence.choose()
-            if again:
-                with _while_steps_last(evidence):
-                    yield from self._try_suggestion(evidence, sweep)
-            self.report = report_on(evidence, examine(evidence), budget.spent_s)
-
-    def _look_at_samples(self) -> Evidence:
-        subject, budget = self._subject, self._budget
-        budget.begin("profiling samples")
-        job = functools.partial(survey_samples, subject.for_lab(), _SURVEY_SHARE * budget.seconds)
-        with Lab(job, budget) as lab:
-            return Evidence(subject, lab.ask(budget.left_s))
-
-    def _compare_workers(self, evidence: Evidence) -> None:
-        budget, survey = self._budget, evidence.survey
-        budget.begin("comparing two workers")
-        arguments = (survey.keys, survey.mean_s, _TWINS_SHARE * budget.seconds)
-        job = functools.partial(compare_workers, self._subject.for_lab(), *arguments)
+    @contextlib.contextmanager
+    def _stage(self) -> Iterator[None]:
+        """Turns a failure into what the user reads, and takes the progress bar away."""
         try:
-            with Lab(job, budget) as lab:
-                evidence.twins = lab.ask(max(0, budget.left_s / 2))
+            yield
+        except NoAnswer as error:
+            raise error.as_hang() from None
+        except DiagnosisError as error:
+            forked = "forked subprocess" in str(error) or "initialization error" in str(error)
+            why = " A dataset that uses CUDA cannot be examined." if forked else ""
+            raise DiagnosisError(f"loading failed: {error}{why}") from None
+        finally:
+            self._budget.hide()
+
+    def start(self) -> None:
+        """Profile the samples, time the user's own setting, and look for repeated data."""
+        spec, budget = self._spec, self._budget
+        with self._stage():
+            budget.show("profiling samples")
+            job = functools.partial(profile_samples, spec.for_child(), budget.share(_PROFILE_SHARE))
+            self.evidence = Evidence(spec, run_in_child(job, budget, budget.patience_s()))
+            self.loops = StepLoops(self.evidence, budget, self._steps)
+            self._sweep = Sweep(self.evidence, budget)
+            self._sweep.try_own()
+            # Our loader repeats nothing that torch's does not, and no sample that it seeds.
+            found = self._find_repeats("torch", Repeats())
+            if found != Repeats() and (spec.is_stream or not spec.seeded):
+                self._find_repeats("feedline", found)
+
+    def _find_repeats(self, library: str, assumed: Repeats) -> Repeats:
+        """`assumed` stands if the workers cannot be compared."""
+        evidence, budget = self.evidence, self._budget
+        budget.show(f"comparing two of {library}'s workers")
+        samples = int(budget.share(_REPEATS_SHARE) / max(evidence.profile.mean_s, 1e-9))
+        spec, keys = self._spec.for_child(), evidence.profile.keys
+        job = functools.partial(find_repeats, spec, library, keys, samples)
+        evidence.repeats[library] = assumed
+        try:
+            evidence.repeats[library] = run_in_child(job, budget, budget.patience_s(1 / 2))
         except DiagnosisError as error:
             evidence.notes.append(f"Two workers could not be checked for repeats: {error}")
+        return evidence.repeats[library]
 
-    def _affordable(self, evidence: Evidence) -> bool:
-        start_s = evidence.own.timing.first_batch_s if evidence.own else math.inf
-        return _FEWEST_LOOP_BATCHES * evidence.survey.batch_s + start_s < self._budget.left_s
+    def _obstacle(self, setting: Setting) -> str | None:
+        """Why the step cannot be run with this setting, if it cannot."""
+        profile, trial = self.evidence.profile, self.evidence.trials.get(setting)
+        if trial is None or not fits(self.evidence, setting, profile.batch_size):
+            return "the batches do not fit in memory"
+        needed_s = _FEWEST_LOOP_BATCHES * profile.batch_s + trial.timing.first_batch_s
+        return "whole batches need more seconds" if needed_s > self._budget.left_s else None
 
-    def _run_step(self, evidence: Evidence, sweep: Sweep) -> Batches:
-        own, seconds = self._subject.setting, _LOOP_SHARE * self._budget.seconds
-        if not sweep.fits(own, evidence.survey.batch_size):
-            evidence.notes.append("The step was not run, since the batches do not fit in memory.")
+    def batches_for_step(self) -> Batches:
+        """Each batch that the step is to be run on. The caller may close it early."""
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise DiagnosisError("run the step on one process: ranks would fall out of step")
+        evidence, own, seconds = self.evidence, self._spec.setting, self._budget.share(_LOOP_SHARE)
+        if obstacle := self._obstacle(own):
+            evidence.notes.append(f"The step was not run, since {obstacle}.")
             return
-        if not self._affordable(evidence):
-            evidence.notes.append("The step was not run: whole batches need more seconds.")
-            return
-        loops = self._loops = StepLoops(self._subject, evidence.survey, self._budget, self._steps)
-        loops.preload(seconds / 2)
-        yield from loops.run_preloaded(seconds)
-        yield from loops.run_real(own, 1.5 * seconds)
-        evidence.preloaded, evidence.loops = loops.preloaded, loops.real
+        with self._stage():
+            yield from self.loops.run_preloaded(seconds / 1.5)
+            yield from self.loops.run_real(own, seconds)
+            self._try_others(kept_s=0 if evidence.step_bound else 2 * seconds)
+            if evidence.suggestion and evidence.suggestion != own and not evidence.step_bound:
+                yield from self._try_suggestion(evidence.suggestion, seconds)
 
-    def _try_suggestion(self, evidence: Evidence, sweep: Sweep) -> Batches:
+    def _try_others(self, kept_s: float) -> None:
+        self._swept = True
+        self._sweep.try_others(kept_s)
+        self.evidence.suggestion = self.evidence.choose()
+
+    def _try_suggestion(self, setting: Setting, seconds: float) -> Batches:
         """What is fastest alone need not be so beside the step."""
-        own, suggestion = self._subject.setting, evidence.suggestion
-        if self._loops is None or suggestion is None or suggestion == own:
+        evidence, own = self.evidence, self._spec.setting
+        if obstacle := self._obstacle(setting):
+            evidence.notes.append(f"The suggestion was not tried with the step, since {obstacle}.")
             return
-        if not (self._affordable(evidence) and sweep.fits(suggestion, evidence.survey.batch_size)):
-            evidence.notes.append("The suggested setting was not tried with the step.")
-            return
-        seconds = min(1.5 * _LOOP_SHARE * self._budget.seconds, self._budget.left_s / 2)
         try:
-            yield from self._loops.run_real(suggestion, seconds)
+            yield from self.loops.run_real(setting, min(seconds, self._budget.left_s / 2))
         except DiagnosisError as error:
-            evidence.notes.append(f"With {suggestion} and the step, loading failed: {error}")
-        if (evidence.gain(suggestion) or 0) < math.sqrt(NOTICEABLE) and evidence.is_safe(own):
+            evidence.notes.append(f"With {setting} and the step, loading failed: {error}")
+        if (evidence.gain(setting) or 0) < math.sqrt(NOTICEABLE) and evidence.is_safe(own):
             evidence.suggestion = own
+
+    def finish(self) -> Report:
+        """Try the other settings, unless that was done between the step's loops, and report."""
+        if not self._swept:
+            with self._stage():
+                self._try_others(kept_s=0)
+        return report_on(self.evidence, self._budget.spent_s)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jinja2
 
 from feedline.doctor import charts, sections
-from feedline.doctor.report import Report
+from feedline.doctor.results import Results
 from feedline.reporting.display import printable
 
 
@@ -13,7 +13,7 @@ def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Results) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

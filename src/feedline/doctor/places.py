@@ -9,7 +9,6 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from types import FrameType
 from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -21,6 +20,8 @@ _LONGEST_MESSAGE = 300
 
 
 class Place(NamedTuple):
+    """A line of code, which prints as file:line."""
+
     file: str
     line: int
 
@@ -30,7 +31,7 @@ class Place(NamedTuple):
 
 @functools.cache
 def _ownership(file: str) -> int:
-    """2 for the user's code, 1 for a library that may hold their dataset, 0 for plumbing."""
+    """2 for the user's code, 1 for a library that may hold their dataset, 0 for any other."""
     if file.startswith((_OURS, _TORCH, "<frozen", "<built-in", "<thread")):
         return 0
     if _INSTALLED.intersection(file.split(os.sep)):
@@ -45,26 +46,20 @@ def blame(stack: Iterable[Place]) -> Place | None:
     return own[-1] if own else next((p for p in places if _ownership(p.file) == 1), None)
 
 
-def calling_place(innermost: FrameType | None, outermost: str) -> Place | None:
-    """The place to blame, among the frames from `innermost` out to the file `outermost`."""
-    stack = []
-    for frame, line in traceback.walk_stack(innermost):
-        if frame.f_code.co_filename == outermost:
-            break
-        stack.append(Place(frame.f_code.co_filename, line))
-    return blame(reversed(stack))
-
-
 def in_trace(text: str) -> list[Place]:
     return [Place(file, int(line)) for file, line in _TRACE_LINE.findall(text)]
 
 
+def origin(error: BaseException) -> Place | None:
+    """The place to blame for an error. A worker's error has its traceback in its text."""
+    return blame(in_trace("".join(traceback.format_exception(error, chain=False))))
+
+
 def brief(error: BaseException) -> str:
-    """An error and where it arose, in one line. A worker's error has its traceback as text."""
-    trace = "".join(traceback.format_exception(error, chain=False))
+    """An error and where it arose, in one line."""
     message = f"{type(error).__name__}: {error}"
     if "Original Traceback" in message:
         lines = message.partition("Original Traceback")[2].splitlines()[1:]
         message = next((line for line in lines if line[:1].strip()), message)
-    place = blame(in_trace(trace))
+    place = origin(error)
     return message.splitlines()[0][:_LONGEST_MESSAGE] + (f" (at {place})" if place else "")

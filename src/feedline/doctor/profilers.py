@@ -7,6 +7,7 @@ return, so it charges an operator's time, as in `a @ b`, to the next line that m
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -24,6 +25,7 @@ from feedline.doctor.places import Place
 from feedline.system.tracing import let_children_trace
 
 _SAMPLES_PER_S = 500
+_RESEND_S = 0.2
 
 
 class Frame(NamedTuple):
@@ -52,8 +54,11 @@ def _py_spy(work: Callable[[], object]) -> Stacks | None:
                     return None
                 work()
             finally:
-                spy.send_signal(signal.SIGINT)
-                spy.communicate()
+                # It says "Sampling" before it listens for the signal, so the first may be lost.
+                while spy.poll() is None:
+                    spy.send_signal(signal.SIGINT)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        spy.communicate(timeout=_RESEND_S)
         if spy.returncode:
             return None
         recording = json.loads(output.read_bytes())

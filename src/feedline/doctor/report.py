@@ -1,4 +1,4 @@
-"""What a diagnosis found, as plain values. `text` and `page` present it."""
+"""Draws the verdict from the evidence, and assembles the report."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+
+from rich.text import Text
 
 from feedline.doctor.evidence import NOTICEABLE, Evidence
-from feedline.doctor.findings import Finding
-from feedline.doctor.hot_lines import HotLine
+from feedline.doctor.findings import examine
+from feedline.doctor.loader_spec import Setting
+from feedline.doctor.results import Finding, Loop, Results, Row, Timeline
 from feedline.doctor.stopwatch import Timing
-from feedline.doctor.subject import Setting
+from feedline.doctor.text import as_text
 from feedline.reporting.display import counted, format_rate
-from feedline.stats import TRAINER, Span
+from feedline.stats import TRAINER
 from feedline.tuning.monitor import cores_per_rank
 
 _HOT_LINES_SHOWN = 6
@@ -24,65 +25,13 @@ _TIMELINE_BATCHES = 40
 _CROWDED = 0.15
 
 
-@dataclass(frozen=True)
-class Row:
-    """Loading alone, with one setting."""
-
-    library: str
-    num_workers: int | str
-    #: For "auto", the tuner's choice.
-    workers: int
-    samples_per_second: float
-    first_batch_s: float
-    peak_bytes: int
-    #: "yours", "suggested" or "".
-    role: str
-
-
-@dataclass(frozen=True)
-class Loop:
-    """The loop with its step. Times are for one batch."""
-
-    #: "preloaded", "yours" or "suggested".
-    role: str
-    setting: str
-    batch_s: float
-    wait_s: float
-    samples_per_second: float
-
-
-@dataclass(frozen=True)
-class Timeline:
-    title: str
-    #: Worker -1 is the training loop, whose spans are its waits.
-    spans: list[Span]
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    verdict: str
-    findings: list[Finding]
-    #: The line of code to use.
-    code: str | None
-    loops: list[Loop]
-    #: The most that faster loading can gain, as a ratio. None without a step.
-    ceiling: float | None
-    sweep: list[Row]
-    sample_s: float
-    #: The share of a sample's time that is waiting, not CPU.
-    blocked: float
-    hot_lines: list[HotLine]
-    subject: str
-    seconds: float
-    notes: list[str] = field(default_factory=list)
-    timelines: list[Timeline] = field(default_factory=list)
+class Report(Results):
+    """What `diagnose` returns: the results, which it can show as text, as JSON or as a page."""
 
     def __repr__(self) -> str:
-        return str(self.__rich__())
+        return str(as_text(self))
 
-    def __rich__(self) -> Any:
-        from feedline.doctor.text import as_text
-
+    def __rich__(self) -> Text:
         return as_text(self)
 
     def to_json(self) -> str:
@@ -99,11 +48,12 @@ def _code(evidence: Evidence) -> str | None:
     if setting is None:
         return None
     loader = "torch.utils.data" if setting.library == "torch" else "feedline"
-    size = evidence.subject.batching.get("batch_size")
-    arguments = ["dataset", *([f"batch_size={size}"] if size else [])]
-    arguments.append(f"num_workers={json.dumps(setting.workers)}")
-    unchanged = "  # As it is now." if setting == evidence.subject.setting else ""
-    return f"loader = {loader}.DataLoader({', '.join(arguments)}, ...){unchanged}"
+    size = evidence.spec.batching.get("batch_size")
+    arguments = (
+        f"batch_size={size}, " if size else ""
+    ) + f"num_workers={json.dumps(setting.workers)}"
+    unchanged = "  # As it is now." if setting == evidence.spec.setting else ""
+    return f"loader = {loader}.DataLoader(dataset, {arguments}, ...){unchanged}"
 
 
 def _verdict(evidence: Evidence, findings: list[Finding]) -> str:
@@ -118,13 +68,12 @@ def _verdict(evidence: Evidence, findings: list[Finding]) -> str:
             f"Loading takes {1 - 1 / ceiling:.0%} of your loop's time, so the loop could be up to "
             f"{ceiling:.1f} times as fast: {findings[0].title}."
         )
-    if evidence.own is None:
+    if (own := evidence.own_trial) is None:
         return "Your setting could not be timed."
-    speed = f"Your loader gives {format_rate(evidence.own.samples_per_second)} samples a second"
+    speed = f"Your loader gives {format_rate(evidence.rate(own.timing))} samples a second"
     if findings:
         return f"{speed}, and {findings[0].title}."
-    gain = evidence.gain(evidence.suggestion) if evidence.suggestion else None
-    if gain and gain > NOTICEABLE:
+    if (gain := evidence.gain(evidence.suggestion) or 0) > NOTICEABLE:
         return f"{speed} and shows no fault, though the line below was {gain:.1f} times as fast."
     return f"{speed} and shows no fault."
 
@@ -136,80 +85,64 @@ def _timeline(title: str, timing: Timing) -> Timeline:
     return Timeline(title, [*waits, *(span._replace(end=min(span.end, end)) for span in tasks)])
 
 
-def _warnings(evidence: Evidence) -> list[str]:
-    """Of what more workers would bring about."""
-    twins = evidence.twins
-    if not evidence.is_safe(evidence.subject.setting):
-        return []
-    if twins.repeated_stream:
-        return ["Each worker would yield the whole stream, so no more than one was tried."]
-    if twins.repeated_generators and not evidence.subject.options.seeded:
-        names = " and ".join(twins.repeated_generators)
-        return [f"Workers would all draw the same numbers from {names}, unless each reseeds it."]
-    return []
-
-
-def _caveats(evidence: Evidence) -> Iterator[str]:
-    tuned = evidence.suggestion == Setting("feedline", "auto")
-    if tuned and not evidence.subject.options.seeded:
+def _notes(evidence: Evidence) -> Iterator[str]:
+    own = evidence.spec.setting
+    if evidence.is_safe(own):  # Then no finding tells what more workers would bring about.
+        repeats = evidence.repeats_with(Setting(own.library, 2))
+        if repeats.stream:
+            yield f"Each of {own.library}'s workers would yield the whole stream, so keep to one."
+        elif names := " and ".join(repeats.generators):
+            yield f"Workers would all draw the same numbers from {names}, unless each reseeds it."
+    yield from evidence.notes
+    if evidence.suggestion == Setting("feedline", "auto") and not evidence.spec.seeded:
         yield '"auto" selects seeded mode, whose order and random draws differ from torch\'s.'
-    if not evidence.survey.exact_lines:
+    if not evidence.profile.exact_lines:
         yield (
             "py-spy is missing or may not attach here, so an operator's time may show on the line "
             "after it."
         )
     fastest_s = min((loop.batch_s for loop in evidence.loops.values()), default=math.inf)
     beats_preloaded = evidence.preloaded and evidence.preloaded.batch_s > NOTICEABLE * fastest_s
-    if evidence.survey.crowded > _CROWDED or beats_preloaded:
+    if evidence.profile.crowded > _CROWDED or beats_preloaded:
         yield "Other programs seem to be using the cores, so these figures are noisy. Run it again."
 
 
-def report_on(evidence: Evidence, findings: list[Finding], seconds: float) -> Report:
-    survey, own = evidence.survey, evidence.subject.setting
-
-    def role(setting: Setting) -> str:
-        return "yours" if setting == own else "suggested" if setting == evidence.suggestion else ""
-
-    def order(setting: Setting) -> tuple[float, bool]:
-        count = math.inf if setting.workers == "auto" else setting.workers
-        return count, setting.library == "feedline"
-
+def report_on(evidence: Evidence, seconds: float) -> Report:
+    profile, own, findings = evidence.profile, evidence.spec.setting, examine(evidence)
+    roles = {evidence.suggestion: "suggested", own: "yours"}
     sweep = [
         Row(
             setting.library,
             setting.workers,
-            (trial := evidence.trials[setting]).workers,
-            trial.samples_per_second,
+            trial.workers,
+            evidence.rate(trial.timing),
             trial.timing.first_batch_s,
             trial.peak_bytes,
-            role(setting),
+            roles.get(setting, ""),
         )
-        for setting in sorted(evidence.trials, key=order)
+        for setting, trial in evidence.trials.items()
     ]
-    timed = [(role(s), str(s), timing) for s, timing in evidence.loops.items() if role(s)]
-    timelines = [_timeline(f"{name}: {setting}", timing) for name, setting, timing in timed]
-    if not timed and evidence.own:
-        timelines = [_timeline(f"yours, without a step: {own}", evidence.own.timing)]
-    if evidence.preloaded:
+    sweep.sort(key=lambda row: (row.num_workers == "auto", row.workers, row.library != "torch"))
+    timed = [(roles[s], str(s), timing) for s, timing in evidence.loops.items() if s in roles]
+    timelines = [_timeline(f"{role}: {setting}", timing) for role, setting, timing in timed]
+    if timed and evidence.preloaded:
         timed.insert(0, ("preloaded", "", evidence.preloaded))
-    loops = [
-        Loop(name, setting, t.batch_s, t.wait_s, survey.batch_size / t.batch_s)
-        for name, setting, t in timed
-    ]
-    length = "" if survey.length is None else f" of {counted(survey.length, 'sample')}"
+    elif evidence.own_trial:
+        timelines = [_timeline(f"yours, without a step: {own}", evidence.own_trial.timing)]
+    length = "" if profile.length is None else f" of {counted(profile.length, 'sample')}"
     return Report(
         verdict=_verdict(evidence, findings),
         findings=findings,
         code=_code(evidence),
-        loops=loops,
+        loops=[Loop(role, name, t.batch_s, t.wait_s, evidence.rate(t)) for role, name, t in timed],
         ceiling=evidence.ceiling,
         sweep=sweep,
-        sample_s=survey.mean_s,
-        blocked=survey.blocked,
-        hot_lines=[h for h in survey.hot_lines[:_HOT_LINES_SHOWN] if h.share >= _FAINTEST_LINE],
-        subject=f"{survey.dataset}{length}, in batches of {survey.batch_size:.4g}; {own}; "
-        f"{counted(cores_per_rank(), 'core')}",
+        sample_s=profile.mean_s,
+        blocked=profile.blocked,
+        hot_lines=[h for h in profile.hot_lines[:_HOT_LINES_SHOWN] if h.share >= _FAINTEST_LINE],
+        subject=f"{type(evidence.spec.dataset).__name__}{length}, in batches of "
+        f"{profile.batch_size:.4g}; {own}; {counted(cores_per_rank(), 'core')}",
         seconds=seconds,
-        notes=[*_warnings(evidence), *evidence.notes, *_caveats(evidence)],
+        notes=list(_notes(evidence)),
         timelines=timelines,
     )

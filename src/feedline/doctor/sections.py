@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from feedline.doctor.findings import Finding
-from feedline.doctor.report import Report
+from feedline.doctor.results import Finding, Results
 from feedline.reporting.display import format_rate, format_seconds
 from feedline.reporting.sizes import format_bytes
 
 
 class Section(NamedTuple):
+    """A table, under a title and a leading sentence."""
+
     name: str
     title: str
     lead: str
@@ -25,11 +26,11 @@ def badge(finding: Finding) -> str:
     return f"up to {finding.gain:.1f}x" if finding.gain and finding.gain >= 1.05 else ""
 
 
-def footer(report: Report) -> str:
+def footer(report: Results) -> str:
     return f"{report.subject}. Measured in {format_seconds(report.seconds)}."
 
 
-def _loops(report: Report) -> Section:
+def _loops(report: Results) -> Section:
     return Section(
         "loops",
         "The loop with your step",
@@ -47,7 +48,7 @@ def _loops(report: Report) -> Section:
     )
 
 
-def _sweep(report: Report) -> Section:
+def _sweep(report: Results) -> Section:
     lead = "" if report.loops else "Whether your loop waits depends on its step, which was not run."
     return Section(
         "sweep",
@@ -68,7 +69,7 @@ def _sweep(report: Report) -> Section:
     )
 
 
-def _profile(report: Report) -> Section:
+def _profile(report: Results) -> Section:
     return Section(
         "profile",
         "Where a sample's time goes",
@@ -79,5 +80,5 @@ def _profile(report: Report) -> Section:
     )
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Results) -> list[Section]:
     return [*([_loops(report)] if report.ceiling else []), _sweep(report), _profile(report)]

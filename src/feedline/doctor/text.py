@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 from rich.text import Text
 
-from feedline.doctor.report import Report
+from feedline.doctor.results import Results
 from feedline.doctor.sections import Section, badge, footer, sections
 from feedline.reporting.display import printable
 
@@ -39,7 +39,7 @@ def _table(section: Section) -> Iterator[Text]:
         yield _line(f"  {'  '.join(cells)}".rstrip(), style)
 
 
-def _lines(report: Report) -> Iterator[Text]:
+def _lines(report: Results) -> Iterator[Text]:
     """Whatever may hold a file:line goes on one line, however long."""
     yield _line(report.verdict, "bold")
     if report.findings:
@@ -63,5 +63,5 @@ def _lines(report: Report) -> Iterator[Text]:
     yield from (_line(note, "dim") for note in (*report.notes, footer(report)))
 
 
-def as_text(report: Report) -> Text:
+def as_text(report: Results) -> Text:
     return Text("\n", no_wrap=True, overflow="ignore").join(_lines(report))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import replace
 
 from feedline.doctor.evidence import Evidence
 from feedline.doctor.findings import hazards, loop, samples
-from feedline.doctor.findings.finding import Finding
-
-__all__ = ["Finding", "examine"]
+from feedline.doctor.results import Finding
 
 
 def examine(evidence: Evidence) -> list[Finding]:
@@ -16,14 +14,12 @@ def examine(evidence: Evidence) -> list[Finding]:
     rules = (*hazards.RULES, *samples.RULES, *loop.RULES)
     found = [finding for rule in rules for finding in rule(evidence)]
     if all(finding.harmful for finding in found):
-        found += loop.unexplained_wait(evidence)
+        found += loop.costly_samples(evidence)
     # Ranked before the gains are capped, which would make a minor cause tie with the main one.
     found.sort(key=lambda finding: (not finding.harmful, -(finding.gain or 0)))
     if (ceiling := evidence.ceiling) is None:
         return found
     return [
-        dataclasses.replace(f, gain=None if evidence.step_bound else min(f.gain, ceiling))
-        if f.gain
-        else f
+        replace(f, gain=min(f.gain, ceiling) if f.gain and not evidence.step_bound else None)
         for f in found
     ]

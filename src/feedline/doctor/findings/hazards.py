@@ -4,57 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from feedline.doctor import sweep
+from feedline.doctor import memory
 from feedline.doctor.evidence import Evidence
-from feedline.doctor.findings.finding import Finding
+from feedline.doctor.loader_spec import Setting
+from feedline.doctor.results import Finding
 from feedline.reporting.display import counted
-from feedline.reporting.sizes import format_bytes, parse_bytes
+from feedline.reporting.sizes import format_bytes
 from feedline.system import host
 
 _BIG_LIST_BYTES = 20_000_000
 
 
 def repeated_stream(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.twins.repeated_stream and evidence.own_workers > 1:
+    if evidence.repeats_with(evidence.spec.setting).stream:
+        remedy = (
+            "In __iter__, take a share by info = torch.utils.data.get_worker_info(), such as "
+            "files[info.id::info.num_workers], or use num_workers=1."
+        )
+        if not evidence.repeats_with(Setting("feedline", 2)).stream:
+            remedy += " Or change the import: feedline.DataLoader delivers this stream once."
         yield Finding(
             "repeated-stream",
             "every worker yields the whole stream",
             f"Two workers gave the same samples, so each comes {evidence.own_workers} times.",
-            "In __iter__, take a share by info = torch.utils.data.get_worker_info(), such as "
-            "files[info.id::info.num_workers], or use num_workers=1.",
+            remedy,
             harmful=True,
         )
 
 
 def repeated_draws(evidence: Evidence) -> Iterator[Finding]:
-    subject, names = evidence.subject, evidence.twins.repeated_generators
-    if names and not evidence.is_safe(subject.setting):
+    if names := evidence.repeats_with(evidence.spec.setting).generators:
         remedy = "Seed it in each worker from torch.utils.data.get_worker_info().seed"
-        if not subject.is_stream:
+        if not evidence.spec.is_stream:
             remedy += ", or give feedline.DataLoader a seed=, which seeds it for each sample"
+        remedy += ". Or draw from feedline.rng() instead."
+        if not evidence.repeats_with(Setting("feedline", 2)).generators:
+            remedy += " Or change the import: feedline.DataLoader seeds it for each worker."
         yield Finding(
             "repeated-draws",
             "random draws repeat across workers",
             f"Every worker starts {' and '.join(names)} from the same state, so all draw the same "
             "numbers, and each new set of workers draws them again.",
-            f"{remedy}. Or draw from feedline.rng() instead.",
+            remedy,
             harmful=True,
         )
 
 
 def memory_in_flight(evidence: Evidence) -> Iterator[Finding]:
-    subject, batch_bytes = evidence.subject, evidence.survey.batch_bytes
-    count = sweep.in_flight(subject, subject.setting)
-    room, limit = sweep.room_for_batches(subject.setting)
+    spec, batch_bytes = evidence.spec, evidence.profile.batch_size * evidence.profile.sample_bytes
+    count = memory.batches_in_flight(spec, spec.setting, batch_bytes)
+    room, limit = memory.room_for_batches(spec.setting)
     remedy = (
         f'Use feedline.DataLoader(..., memory_limit="{format_bytes(host.free_memory() / 4)}"), '
         "which bounds the batches in flight by their bytes and needs no /dev/shm, or lower "
         "prefetch_factor."
     )
-    if subject.setting.library == "feedline":
-        given = subject.options.memory_limit
-        allowed = room / 4 if given is None else parse_bytes(given, "memory_limit")
-        count = min(count, 1 + max(1, int(allowed / max(batch_bytes, 1))))
     if 3 * batch_bytes > host.free_memory():
         remedy = "Lower batch_size, or send compact types such as uint8 and convert in the step."
     if count * batch_bytes > room:
@@ -69,7 +73,7 @@ def memory_in_flight(evidence: Evidence) -> Iterator[Finding]:
 
 
 def big_list(evidence: Evidence) -> Iterator[Finding]:
-    workers, lists = evidence.own_workers, evidence.survey.big_lists
+    workers, lists = evidence.own_workers, evidence.profile.big_lists
     weight = sum(big.bytes for big in lists)
     if workers and weight > _BIG_LIST_BYTES:
         yield Finding(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 
 import torch
 
 from feedline.doctor.evidence import NOTICEABLE, Evidence
-from feedline.doctor.findings.finding import Finding, gain_without
-from feedline.doctor.subject import Setting
+from feedline.doctor.loader_spec import Setting
+from feedline.doctor.results import Finding, gain_without
 from feedline.reporting.display import counted, format_rate, format_seconds
 from feedline.tuning.monitor import cores_per_rank
 
@@ -22,8 +23,8 @@ _HEAVY_RECEIVE_S = 0.002
 _COSTLY_BATCH_S = 0.005
 
 
-def step_is_the_limit(evidence: Evidence) -> Iterator[Finding]:
-    real, preloaded = evidence.real, evidence.preloaded
+def step_bound(evidence: Evidence) -> Iterator[Finding]:
+    real, preloaded = evidence.own_loop, evidence.preloaded
     if real and preloaded and evidence.step_bound:
         yield Finding(
             "step-bound",
@@ -35,39 +36,27 @@ def step_is_the_limit(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _start_s(evidence: Evidence) -> float:
-    """How much longer the loop waits for an epoch's first batch than for any other."""
-    own, survey = evidence.own, evidence.survey
-    if own is None or own.timing.restart_s is None:
-        return 0
-    start_s = own.timing.restart_s - own.timing.steady_s
-    if own.workers > 1 and not evidence.subject.options.seeded:
-        # The trial may have used smaller batches, and one worker loads a whole first batch.
-        left_out = survey.batch_size - evidence.trial_batch_size
-        start_s += left_out * survey.mean_s * (1 - 1 / own.workers)
-    return start_s
-
-
-def _start_share(evidence: Evidence) -> float:
-    """Of an epoch, if the start is slow enough to mention."""
-    own, start_s = evidence.own, _start_s(evidence)
-    if own is None:
-        return 0
-    scale = evidence.survey.batch_size / evidence.trial_batch_size
-    batch_s = evidence.real.steady_s if evidence.real else own.timing.steady_s * scale
-    share = start_s / (start_s + batch_s * (own.timing.epoch_batches or 1e9) / scale)
-    if evidence.real and not evidence.step_bound and share > 0.25:  # Short epochs, short start.
-        return share
-    return share if start_s > (_SLOW_START_S if share > 0.1 else _LONG_START_S) else 0
+def _slow_start(evidence: Evidence) -> tuple[float, float] | None:
+    """The extra wait for an epoch's first batch and its share of the epoch, if worth a mention."""
+    if (own := evidence.own_trial) is None or own.timing.restart_s is None:
+        return None
+    start_s = max(0, own.timing.restart_s - own.timing.steady_s)
+    epoch_s = (evidence.own_loop or own.timing).steady_s * (own.timing.epoch_batches or math.inf)
+    share = start_s / (start_s + epoch_s)
+    # In a short epoch, even a short start can be what the step waits for.
+    dominant = evidence.own_loop and not evidence.step_bound and share > 0.25
+    slow = start_s > (_SLOW_START_S if share > 0.1 else _LONG_START_S)
+    return (start_s, share) if slow or dominant else None
 
 
 def slow_start(evidence: Evidence) -> Iterator[Finding]:
-    if share := _start_share(evidence):
+    if start := _slow_start(evidence):
+        start_s, share = start
         remedy = (
             "Loop with feedline's loader.epochs(n), which loads across the ends of epochs, or set "
             "persistent_workers=True. With seed=, all workers share the first batch."
         )
-        if evidence.subject.persistent or not evidence.own_workers:
+        if evidence.spec.persistent or not evidence.own_workers:
             remedy = (
                 "Move what the sampler's or the stream's __iter__ prepares into __init__, or loop "
                 "with workers and feedline's loader.epochs(n), which loads across epochs' ends."
@@ -75,7 +64,7 @@ def slow_start(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "slow-start",
             "every epoch starts slowly",
-            f"Each epoch waits an extra {format_seconds(_start_s(evidence))} for its first batch"
+            f"Each epoch waits an extra {format_seconds(start_s)} for its first batch"
             + (f", which is {share:.0%} of the epoch." if share > 0.01 else "."),
             remedy,
             gain=gain_without(share),
@@ -83,18 +72,18 @@ def slow_start(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _receiving_is_heavy(evidence: Evidence) -> bool:
-    own = evidence.own
+    own = evidence.own_trial
     if own is None or own.batch_objects < _HEAVY_OBJECTS or own.receive_s < _HEAVY_RECEIVE_S:
         return False
-    if evidence.real and evidence.preloaded:
-        lost_s = evidence.real.batch_s - evidence.preloaded.batch_s
+    if evidence.own_loop and evidence.preloaded:
+        lost_s = evidence.own_loop.batch_s - evidence.preloaded.batch_s
         return not evidence.step_bound and own.receive_s > lost_s / 4
     return own.receive_s > own.timing.steady_s / 4
 
 
 def heavy_batches(evidence: Evidence) -> Iterator[Finding]:
-    if (own := evidence.own) and _receiving_is_heavy(evidence):
-        batch_s = evidence.real.batch_s if evidence.real else own.timing.steady_s
+    if (own := evidence.own_trial) and _receiving_is_heavy(evidence):
+        batch_s = evidence.own_loop.batch_s if evidence.own_loop else own.timing.steady_s
         yield Finding(
             "heavy-batches",
             "the trainer unpickles heavy batches",
@@ -108,13 +97,13 @@ def heavy_batches(evidence: Evidence) -> Iterator[Finding]:
 
 
 def competing_for_cores(evidence: Evidence) -> Iterator[Finding]:
-    real, preloaded, survey = evidence.real, evidence.preloaded, evidence.survey
+    real, preloaded, profile = evidence.own_loop, evidence.preloaded, evidence.profile
     if not (real and preloaded and evidence.own_workers) or evidence.step_bound:
         return
     if evidence.own_workers + torch.get_num_threads() <= cores_per_rank():
         return
     slowdown_s = real.step_s - preloaded.step_s
-    computing_s = survey.batch_s * (1 - survey.blocked)
+    computing_s = profile.batch_s * (1 - profile.blocked)
     # Unless the loop waits for the workers anyway, or they compute too little to be the cause.
     if (
         real.step_s > NOTICEABLE * preloaded.step_s
@@ -133,13 +122,13 @@ def competing_for_cores(evidence: Evidence) -> Iterator[Finding]:
 
 
 def workers_cost_more(evidence: Evidence) -> Iterator[Finding]:
-    own, real = evidence.own, evidence.real
-    none = evidence.trials.get(Setting(evidence.subject.setting.library, 0))
+    own, real = evidence.own_trial, evidence.own_loop
+    none = evidence.trials.get(Setting(evidence.spec.setting.library, 0))
     if own is None or none is None or not own.workers or evidence.step_bound:
         return
-    if _start_share(evidence) or _receiving_is_heavy(evidence):
+    if _slow_start(evidence) or _receiving_is_heavy(evidence):
         return  # Those name the cause.
-    cost_s, alone_s = real.wait_s if real else evidence.alone_s(own), evidence.alone_s(none)
+    cost_s, alone_s = real.wait_s if real else own.timing.batch_s, none.timing.batch_s
     if cost_s > _CLEARLY * alone_s:
         yield Finding(
             "workers-cost-more",
@@ -153,48 +142,48 @@ def workers_cost_more(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def better_setting(evidence: Evidence) -> Iterator[Finding]:
-    own, setting = evidence.own, evidence.suggestion
+def too_few_workers(evidence: Evidence) -> Iterator[Finding]:
+    own, setting = evidence.own_trial, evidence.suggestion
     trial = setting and evidence.trials.get(setting)
-    gain = setting and evidence.gain(setting)
+    gain = evidence.gain(setting)
     if not (own and trial and gain and setting) or trial.workers <= own.workers:
         return
-    costly = evidence.survey.batch_s > _COSTLY_BATCH_S
-    if gain > NOTICEABLE if evidence.real else gain > _CLEARLY and costly:
+    costly = evidence.profile.batch_s > _COSTLY_BATCH_S
+    if gain > NOTICEABLE if evidence.own_loop else gain > _CLEARLY and costly:
         yield Finding(
             "too-few-workers",
             "there are too few workers",
-            f"Loading alone gives {format_rate(own.samples_per_second)} samples/s with "
-            f"{counted(own.workers, 'worker')}, and {format_rate(trial.samples_per_second)} with "
-            f"{trial.workers}.",
+            f"Loading alone gives {format_rate(evidence.rate(own.timing))} samples/s with "
+            f"{counted(own.workers, 'worker')}, and {format_rate(evidence.rate(trial.timing))} "
+            f"with {trial.workers}.",
             f"Use {setting.library}'s loader with num_workers={json.dumps(setting.workers)}.",
             gain=gain,
         )
 
 
-def unexplained_wait(evidence: Evidence) -> Iterator[Finding]:
+def costly_samples(evidence: Evidence) -> Iterator[Finding]:
     """For a loop that loading slows, when no rule has named a cause."""
-    survey = evidence.survey
-    if evidence.real is None or evidence.ceiling is None or evidence.step_bound:
+    profile = evidence.profile
+    if evidence.own_loop is None or evidence.ceiling is None or evidence.step_bound:
         return
     # Cheap samples cannot be why the loop was slower. That is the machine's noise.
-    if survey.batch_s > evidence.real.batch_s * (1 - 1 / NOTICEABLE) / 2:
+    if profile.batch_s > evidence.own_loop.batch_s * (1 - 1 / NOTICEABLE) / 2:
         yield Finding(
             "costly-samples",
             "loading cannot keep up with the step",
-            f"A sample takes {format_seconds(survey.mean_s)}, and no single fault explains it.",
+            f"A sample takes {format_seconds(profile.mean_s)}, and no single fault explains it.",
             "Make the hottest lines cheaper, keep their fixed part with feedline.Cached, or work "
             "on whole batches, in a batch_transform or on the GPU.",
-            survey.hot_lines[0].place if survey.hot_lines else None,
+            profile.hottest_place,
             evidence.ceiling,
         )
 
 
 RULES = (
-    step_is_the_limit,
+    step_bound,
     slow_start,
     heavy_batches,
     competing_for_cores,
     workers_cost_more,
-    better_setting,
+    too_few_workers,
 )

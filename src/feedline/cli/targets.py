@@ -31,7 +31,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def find(target: str) -> Any:
+def find_target(target: str) -> Any:
     source, _, name = target.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
         raise DiagnosisError(

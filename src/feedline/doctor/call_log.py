@@ -1,26 +1,30 @@
-"""Notes the library calls that are known to make samples slow.
-
-It patches those libraries for good, so it is for a lab's process only.
-"""
+"""Logs the library calls that are known to make samples slow."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import sys
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from feedline.doctor import contents, places
+from feedline.doctor import contents
 
-Kind = Literal["listing", "hdf5 open", "hdf5 read", "decode"]
+#: Each kind of call, with a pattern for the files and source lines that show it in a profile.
+KINDS = {
+    "listing": r"\b([ir]?glob|listdir|scandir|iterdir|walk)\(",
+    "hdf5 open": r"h5py._hl.files\.py",
+    "hdf5 read": r"h5py._hl.dataset\.py",
+    "decode": r"PIL.ImageFile\.py|\b(imread|imdecode|decode_(image|jpeg|png))\(",
+}
 
 
 class ChunkedRead(NamedTuple):
+    """One read from a chunked HDF5 dataset."""
+
     name: str
     chunks: tuple[int, ...]
     rows: int
@@ -28,10 +32,9 @@ class ChunkedRead(NamedTuple):
 
 
 class Call(NamedTuple):
-    kind: Kind
+    kind: str
     #: The number of the sample that made it.
     sample: int
-    place: places.Place | None
     seconds: float
     #: A path, a `ChunkedRead` or a number of pixels.
     detail: Any
@@ -49,14 +52,10 @@ def _opened_path(result: None, file: Any, *arguments: Any) -> str | None:
     return None if arguments and hasattr(arguments[0], "valid") else str(file.filename)
 
 
-def _pixels(result: Any, *_: Any) -> int:
-    return contents.picture_pixels(result)
+class CallLog:
+    """The calls that samples make. It patches the libraries for good, so use it only in a child."""
 
-
-class Watchers:
-    def __init__(self, outermost: str) -> None:
-        """Frames outside the file `outermost` are not the dataset's."""
-        self._outermost = outermost
+    def __init__(self) -> None:
         self.calls: list[Call] = []
         #: The sample that is being loaded, or None between samples.
         self.sample: int | None = None
@@ -66,17 +65,14 @@ class Watchers:
             self._wrap(h5py.Dataset, "__getitem__", "hdf5 read", _chunked_read)
         if pillow := sys.modules.get("PIL.ImageFile"):
             self._wrap(pillow.ImageFile, "load_prepare", "decode", lambda _, im: math.prod(im.size))
-        if opencv := sys.modules.get("cv2"):
-            for name in ("imread", "imdecode"):
-                self._wrap(opencv, name, "decode", _pixels)
-        for name in ("decode_image", "decode_jpeg", "decode_png"):
-            if hasattr(torch.ops.image, name):
-                self._wrap(torch.ops.image, name, "decode", _pixels)
+        for library in (sys.modules.get("cv2"), torch.ops.image):
+            for name in ("imread", "imdecode", "decode_image", "decode_jpeg", "decode_png"):
+                if hasattr(library, name):
+                    self._wrap(library, name, "decode", lambda x, *_: contents.picture_pixels(x))
 
-    def _note(self, kind: Kind, seconds: float, detail: Any) -> None:
+    def _note(self, kind: str, seconds: float, detail: Any) -> None:
         if self.sample is not None and detail is not None:
-            place = places.calling_place(inspect.currentframe(), self._outermost)
-            self.calls.append(Call(kind, self.sample, place, seconds, detail))
+            self.calls.append(Call(kind, self.sample, seconds, detail))
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         # `glob`, `os.walk` and pathlib all come down to these. One call for a sample tells enough.
@@ -85,14 +81,14 @@ class Watchers:
         ):
             self._note("listing", 0, str(arguments[0]))
 
-    def _wrap(self, owner: Any, name: str, kind: Kind, detail: Callable[..., Any]) -> None:
+    def _wrap(self, owner: Any, name: str, kind: str, detail: Callable[..., Any]) -> None:
         original = getattr(owner, name)
 
         @functools.wraps(original)
-        def watched(*arguments: Any, **keywords: Any) -> Any:
+        def logged(*arguments: Any, **keywords: Any) -> Any:
             start = perf_counter()
             result = original(*arguments, **keywords)
             self._note(kind, perf_counter() - start, detail(result, *arguments))
             return result
 
-        setattr(owner, name, watched)
+        setattr(owner, name, logged)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from feedline.doctor import DEFAULT_SECONDS, diagnose, places, require_extra, targets
+from feedline.cli.targets import find_target
+from feedline.doctor import DEFAULT_SECONDS, diagnose, places, require_extra
 from feedline.doctor.errors import DiagnosisError
 from feedline.reporting.display import printable
 
@@ -89,7 +90,7 @@ def _examine(options: argparse.Namespace, script: list[str]) -> Report:
 
         module, steps = script[0] == "-m", options.steps or _SCRIPT_STEPS
         return diagnose_script(script[module:], module, options.seconds, steps, options.loader)
-    loader, step = targets.find(options.target), options.step and targets.find(options.step)
+    loader, step = find_target(options.target), options.step and find_target(options.step)
     limits = {"seconds": options.seconds, "steps": options.steps, "batch_size": options.batch_size}
     try:
         return diagnose(loader, step, **limits)
