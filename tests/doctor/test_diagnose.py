@@ -55,7 +55,7 @@ def test_a_trial_counts_objects_and_times_a_second_start():
 
     arguments = {"num_workers": 1, "collate_fn": list, "worker_init_fn": start_slowly}
     spec = LoaderSpec.of(torch.utils.data.DataLoader(Sentences(), 4, **arguments))
-    limits = {"number": 1, "batch_size": 4, "seconds": 0.01, "restart_limit_s": AMPLE_S}
+    limits = {"number": 1, "batch_size": 4, "seconds": 0.01, "limit_s": AMPLE_S}
     profile = evidence_for().profile
     trial = in_child(run_trial, spec, spec.setting, profile, memory.PeakMemory(), **limits)
     assert trial.batch_objects == 1 + 4 + 4 * 50

@@ -165,6 +165,13 @@ def test_slow_start_at_every_epoch_unless_workers_are_kept(simulation, persisten
     assert yours.samples_per_second == pytest.approx(1000 / (2 if persistent else 3), rel=0.02)
 
 
+def test_a_second_start_that_would_overrun_the_time_is_left_out(simulation):
+    simulation.worker_start_s = 9
+    report = simulation.diagnose(num_workers=2)
+    assert [row.role for row in report.sweep if row.workers] == ["yours"]
+    assert report.seconds < 20
+
+
 def test_settings_that_do_not_fit_into_the_time_are_named(simulation):
     simulation.worker_start_s = 3
     report = simulation.diagnose(num_workers=2)

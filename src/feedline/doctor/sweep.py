@@ -28,9 +28,8 @@ def settings_to_try(evidence: Evidence) -> list[Setting]:
     """Beside the user's own. The most telling come first, in case time runs out."""
     own, cores = evidence.spec.setting, cores_per_rank()
     # Samples that mostly wait leave their cores to further workers.
-    most = max(
-        cores, min(_MOST_BLOCKED_WORKERS, int(cores / max(1 - evidence.profile.blocked, 0.01)))
-    )
+    filling = int(cores / max(1 - evidence.profile.blocked, 0.01))
+    most = max(cores, min(filling, _MOST_BLOCKED_WORKERS))
     counts = [2**power for power in range(most.bit_length()) if 2**power < most] + [most]
     if most == cores and len(counts) < _MOST_COUNTS:
         counts.append(2 * cores)  # To show that more do not help.
@@ -82,8 +81,7 @@ class Sweep:
             number=len(evidence.trials) + 1,
             batch_size=self._batch_size,
             seconds=seconds,
-            # Only the user's own setting is judged by its start, which may not fit in twice.
-            restart_limit_s=limit_s / 3 if setting == evidence.spec.setting else 0,
+            limit_s=limit_s,
         )
         trial = run_in_child(job, budget, limit_s, peak.poll)
         evidence.trials[setting] = replace(trial, peak_bytes=max(trial.peak_bytes, peak.bytes))

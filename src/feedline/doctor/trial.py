@@ -29,15 +29,19 @@ class Trial:
     peak_bytes: int = 0
 
 
-def _time_restart(spec: LoaderSpec, loader: TracedLoader, steady_s: float) -> float | None:
-    """The wait for the first batch of another epoch, or None for a stream that has no other."""
+def _time_restart(
+    spec: LoaderSpec, loader: TracedLoader, timing: Timing, deadline: float
+) -> float | None:
+    """The wait for the first batch of another epoch. None if there is none, or no time for it."""
     # Persistent workers first finish what the abandoned epoch had asked for.
-    backlog = loader.workers * spec.batches_per_worker if spec.persistent else 0
+    backlog_s = loader.workers * spec.batches_per_worker * timing.steady_s if spec.persistent else 0
+    if perf_counter() + 2 * (timing.first_batch_s + backlog_s) > deadline:
+        return None
     loader.abandon_epoch()
     start = perf_counter()
     if next(iter(loader), None) is None:
         return None
-    return max(0, perf_counter() - start - backlog * steady_s)
+    return max(0, perf_counter() - start - backlog_s)
 
 
 def run_trial(
@@ -49,12 +53,13 @@ def run_trial(
     number: int,
     batch_size: float,
     seconds: float,
-    restart_limit_s: float,
+    limit_s: float,
 ) -> Trial:
     """A job for a child process, which loads batches of `batch_size` for about `seconds`.
 
-    It also times the start of a second epoch, if the first took under `restart_limit_s`.
+    For the user's own setting it also times a second epoch's start, if `limit_s` allows.
     """
+    deadline = perf_counter() + limit_s
     spec.reshuffle(number)
     scale = profile.batch_size / batch_size
     changes = {} if scale == 1 else {"batch_size": batch_size}
@@ -69,8 +74,8 @@ def run_trial(
         objects = sum(1 for _ in contents.walk(last))
         epoch_batches = profile.batches and math.ceil(profile.batches * scale)
         timing = watch.timing(epoch_batches, 0 if spec.persistent else None, loader.tasks)
-        if timing.restart_s is None and timing.first_batch_s < restart_limit_s:
-            timing = replace(timing, restart_s=_time_restart(spec, loader, timing.steady_s))
+        if timing.restart_s is None and setting == spec.setting:
+            timing = replace(timing, restart_s=_time_restart(spec, loader, timing, deadline))
     restart_s = timing.restart_s
     if restart_s is not None:
         # A whole first batch would have taken longer. In seeded mode all workers share it.
