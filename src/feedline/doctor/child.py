@@ -28,6 +28,7 @@ import torch
 from feedline.doctor import places
 from feedline.doctor.budget import Budget
 from feedline.doctor.errors import DiagnosisError, NoAnswer
+from feedline.stats import logger
 from feedline.system import host
 from feedline.transport.channel import keep_from_children
 from feedline.workers.local import inherited_files
@@ -79,7 +80,9 @@ def _serve(job: Any, pipe: Any, lifeline: Any, parent: int, logs: Path, files: A
     host.end_with_trainer(keep_from_children(lifeline), parent)
     inherited_files.reopen(files)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What a trial's loader has to say would read as if it were about the user's.
     warnings.simplefilter("ignore")
+    logger.disabled = True
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     _listen(logs)
     if START_METHOD == "fork":
