@@ -18,7 +18,7 @@ from torchvision.transforms import functional
 import feedline
 from benchmarks.photographs import photograph, photographs
 from benchmarks.workloads.images import MEAN, STD
-from feedline.sources.images.geometry import RandomResizedCrop
+from feedline.decoders.pictures.geometry import RandomResizedCrop
 
 SIZE = 224
 CROPS_PER_SET = 140

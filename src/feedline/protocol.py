@@ -37,6 +37,15 @@ class _Reader(threading.local):
     #: What that loader applies to the batch.
     batch_transform: Callable[[Any], Any] | None = None
 
+    def call(self, batch_transform: Any, read: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `read` on behalf of a loader that will apply this `batch_transform`."""
+        before = self.is_loader, self.batch_transform
+        try:
+            self.is_loader, self.batch_transform = True, batch_transform
+            return read(*arguments)
+        finally:
+            self.is_loader, self.batch_transform = before
+
 
 reader = _Reader()
 

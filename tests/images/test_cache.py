@@ -74,11 +74,12 @@ def test_editing_a_sample_leaves_the_cache_alone(tmp_path):
     assert torch.equal(dataset[0][0], expected)
 
 
-def test_clear_cache_forgets(tmp_path):
+def test_clear_cache_forgets_for_all_views(tmp_path):
     dataset = feedline.ImageFolder(folder_of(tmp_path), cache=True)
+    view = dataset.with_transform(None)
     dataset[0]
     dataset.clear_cache()
-    assert count_cached(dataset, tmp_path) == 0
+    assert count_cached(view, tmp_path) == 0
 
 
 def test_a_bad_size_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """`ImageFolder` finds torchvision's classes and samples, and leaves out litter."""
 
+import itertools
 import os
 import pickle
 import tracemalloc
@@ -134,3 +135,41 @@ def test_many_datasets_do_not_use_up_descriptors(tmp_path):
 def test_it_pickles(tmp_path):
     dataset = feedline.ImageFolder(folder_of(tmp_path), v1.ToTensor(), cache=True)
     assert torch.equal(pickle.loads(pickle.dumps(dataset))[3][0], dataset[3][0])
+
+
+@pytest.mark.parametrize(
+    "order", list(itertools.permutations(["samples", "imgs", "targets"], 3))[::2]
+)
+def test_targets_and_imgs_follow_samples_in_whatever_order_they_are_assigned(tmp_path, order):
+    ours, theirs = both(folder_of(tmp_path))
+    for name in order:
+        setattr(theirs, name, getattr(theirs, name)[::-2])
+        setattr(
+            ours, name, np.array(theirs.targets) if name == "targets" else getattr(theirs, name)
+        )
+    assert [label for _, label in ours] == list(ours.targets) == theirs.targets == [1, 1, 0]
+    ours.samples = ours.samples[1:]
+    assert (ours.imgs, ours.targets) == (theirs.imgs[1:], [1, 0])
+    ours.samples.append(theirs.samples[0])
+    assert (ours.targets, len(ours.imgs)) == ([1, 0, 1], 3)
+
+
+@pytest.mark.parametrize("name", ["targets", "imgs"])
+def test_an_assignment_that_reading_would_ignore_is_an_error(tmp_path, name):
+    dataset = feedline.ImageFolder(folder_of(tmp_path), v1.ToTensor())
+    view = dataset.with_transform(v1.ToTensor())
+    setattr(dataset, name, getattr(dataset, name)[::-1])
+    for read in (lambda: dataset[0], lambda: list(feedline.DataLoader(dataset, 2))):
+        with pytest.raises(ValueError, match=f"the {name} that were assigned differ"):
+            read()
+    assert view[0][1] == view.targets[0] == 0
+
+
+def test_a_subclass_may_read_targets_of_its_own(tmp_path):
+    class Noisy(feedline.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], self.targets[index]
+
+    dataset = Noisy(folder_of(tmp_path))
+    dataset.targets = [5] * 6
+    assert dataset[0][1] == 5

@@ -106,9 +106,9 @@ def test_a_batch_transform_is_never_lost_in_silence(root, kind):
     dataset = getattr(feedline, kind)(root).with_transform(training(8), batch_transform=type)
     assert next(iter(feedline.DataLoader(dataset, 4))) in (list, torch.Tensor)
     assert dataset.with_transform(training(8)).batch_transform is None
-    with pytest.raises(RuntimeError, match=r"use feedline\.DataLoader"):
+    with pytest.raises(RuntimeError, match=r"Use feedline\.DataLoader"):
         next(iter(torch.utils.data.DataLoader(dataset, 4)))
-    with pytest.raises(RuntimeError, match="the StackDataset around it hides it"):
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
         next(iter(feedline.DataLoader(StackDataset(dataset, range(22)), 4)))
 
 

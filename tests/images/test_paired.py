@@ -1,5 +1,7 @@
 """`ImageDataset` pairs files by stem, keeps masks' values, and cuts all fields alike."""
 
+import collections
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,7 @@ from tests.images.support import (
     write,
 )
 
+Pair = collections.namedtuple("Pair", "left right")
 DTYPES = v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64}, scale=True)
 
 
@@ -65,7 +68,7 @@ def test_missing_files_are_named(folders, tmp_path):
         feedline.ImageDataset(tmp_path / "empty")
 
 
-def test_masks_are_known_by_name_or_declared_and_never_guessed_from_pixels(folders, tmp_path):
+def test_masks_are_known_by_name_or_declared(folders, tmp_path):
     images, other = folders[0], folders[1].rename(tmp_path / "gt")
     with pytest.raises(ValueError, match=r"masks=\[1\]"):
         feedline.ImageDataset((images, other))
@@ -136,7 +139,8 @@ def test_random_transforms_cut_all_fields_alike(tmp_path):
             v2.ToImage(),
         ]
     )
-    dataset = feedline.ImageDataset([tmp_path / n for n in ("left", "right", "masks")], transform)
+    fields = [tmp_path / folder for folder in ("left", "right", "masks")]
+    dataset = feedline.ImageDataset(fields, transform, masks=[2])
     corners = set()
     for seed in range(20):
         left, right, mask = seeded(dataset, 0, seed)
@@ -157,3 +161,13 @@ def test_batches_equal_samples(folders, middle):
     transform = v2.Compose([v2.RandomResizedCrop(32), *middle, v2.ToImage(), DTYPES])
     for fields in (folders[0], folders, dict(zip("xy", folders, strict=True))):
         assert_batch_equals_samples(feedline.ImageDataset(fields, transform), [2, 0, 2])
+
+
+def test_fields_nest_as_those_of_the_other_datasets(folders):
+    images, masks = folders
+    transform = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage(), DTYPES])
+    fields = {"in": Pair(images, images), "out": (masks,)}
+    dataset = feedline.ImageDataset(fields, transform, masks=[("out", 0)])
+    assert dataset.path(0)["in"].right == f"{images}/2.jpg"
+    assert type(dataset[0]["out"][0]) is tv_tensors.Mask
+    assert_batch_equals_samples(dataset, [2, 0])

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from PIL import Image
 from scipy import stats
@@ -12,7 +13,7 @@ from torchvision.transforms import v2
 
 import feedline
 from benchmarks.photographs import photograph, photographs
-from feedline.sources.images import geometry
+from feedline.decoders.pictures import geometry
 from tests.images.support import both, coordinates, difference, seeded, training, write
 
 DRAWS = 2000
@@ -106,13 +107,19 @@ def test_pixels_stay_within_two_levels_of_pillows(photos, monkeypatch, size, cac
 
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
 @pytest.mark.parametrize("progressive", [False, True])
-def test_stopping_below_the_crop_changes_no_pixel(tmp_path, subsampling, progressive):
+def test_stopping_below_the_crop_changes_no_pixel(tmp_path, monkeypatch, subsampling, progressive):
     (tmp_path / "a").mkdir()
     options = {"subsampling": subsampling, "progressive": progressive, "quality": 95}
     photograph((333, 411), seed=2).save(tmp_path / "a/1.jpg", **options)
     known = feedline.ImageFolder(tmp_path, v1.CenterCrop(9))
     known[0]
-    assert known._decoder.picture(known.samples[0][0]).intact
+    decoded, decode = [], simplejpeg.decode_jpeg
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            simplejpeg, "decode_jpeg", lambda *a, **k: decoded.append(decode(*a, **k)) or decoded[0]
+        )
+        known[0]
+    assert len(decoded[0]) < 250
     for seed in range(60):
         mode = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.LANCZOS][seed % 2]
         resized = v1.RandomResizedCrop([8, 30, 60, 300][seed // 2 % 4], interpolation=mode)

@@ -12,7 +12,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import feedline
 from benchmarks.photographs import photograph
-from feedline.sources.images import resampling, views
+from feedline.decoders.pictures import resampling, views
 from tests.images.support import (
     MEAN,
     STD,

@@ -201,21 +201,18 @@ def test_a_file_that_is_damaged_after_a_good_read_is_checked_again(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"optimize": True, "subsampling": 0}])
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_stray_image_data_is_told_from_a_picture_that_ended_early(tmp_path, mode, options):
+def test_stray_image_data_is_accepted_and_a_cut_anywhere_is_not(tmp_path, mode, options):
     draw = random.Random(0)
     dataset = feedline.ImageFolder(write(tmp_path, {"a/1.jpg": b""}))
-    errors = 0
     for seed in range(40):
         data = encoded(photograph((200, 150), seed).convert(mode), quality=90, **options)
         at = draw.randrange(1000, len(data) - 1000)
         write(tmp_path, {"a/1.jpg": ending_in(data, data[at : at + 500].rstrip(b"\xff"))})
         assert dataset[0][0].tobytes() == pil_loader(tmp_path / "a/1.jpg").tobytes()
-        write(tmp_path, {"a/1.jpg": data[: at + 500] + data[at:]})
-        try:
-            dataset[0]
-        except OSError:
-            errors += 1
-    assert errors >= 20  # One in three or four stops by chance where an encoder could have.
+        for end in (b"", data[-2:]):
+            write(tmp_path, {"a/1.jpg": data[:at] + end})
+            with pytest.raises(OSError, match="truncated"):
+                dataset[0]
 
 
 def test_random_damage_never_escapes_as_another_error(tmp_path):

@@ -1,7 +1,9 @@
 """What every source must do, checked against a list of the samples that it should give."""
 
+import multiprocessing
 import pickle
 
+import imagecodecs
 import numpy as np
 import torch
 from hypothesis import HealthCheck, settings
@@ -62,6 +64,19 @@ def assert_same(actual, expected):
     else:
         assert type(actual) is type(expected)
         assert actual == expected
+
+
+def count_inflations(monkeypatch):
+    """A counter of the gzip chunks that this process and its forks decode from now on."""
+    counter, inflate = multiprocessing.get_context("fork").Value("i"), imagecodecs.deflate_decode
+
+    def counting(*arguments, **options):
+        with counter.get_lock():
+            counter.value += 1
+        return inflate(*arguments, **options)
+
+    monkeypatch.setattr(imagecodecs, "deflate_decode", counting)
+    return counter
 
 
 def read_batch(source, indices):

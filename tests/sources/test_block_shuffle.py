@@ -4,8 +4,7 @@ import torch
 from torch.utils.data import ConcatDataset, random_split
 
 from feedline import ArrayDataset, BlockShuffleSampler, HDF5Dataset, Windows
-from feedline.sources.hdf5 import codec
-from tests.sources.checks import read_batch
+from tests.sources.checks import count_inflations, read_batch
 from tests.sources.test_hdf5 import write
 
 ROWS = np.arange(1003, dtype="i4")[:, None].repeat(64, axis=1)
@@ -35,11 +34,10 @@ def test_an_epoch_larger_than_the_cache_decodes_each_chunk_once(chunked, view, m
     order = list(sampler)
     assert sorted(order) == list(range(len(dataset))) != order
     assert len(sampler) == len(dataset)
-    calls, decode = [], codec.decode
-    monkeypatch.setattr(codec, "decode", lambda *arguments: calls.append(decode(*arguments)))
+    decoded = count_inflations(monkeypatch)
     for index in order:
         dataset[index]
-    assert len(calls) <= 51 * 2 + 50 * 4
+    assert 0 < decoded.value <= 51 * 2 + 50 * 4
 
 
 @pytest.mark.parametrize("random", [False, True])

@@ -10,14 +10,17 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset
 
-from feedline import HDF5Dataset
-from feedline.sources.data_files import MOST_OPEN_FILES
-from feedline.sources.hdf5 import block_cache, codec
+from feedline import DataLoader, HDF5Dataset
+from feedline.sources.columns import chunked
+from feedline.storage import budget
+from feedline.storage.open_files import MOST_OPEN_FILES
 from feedline.system.files import ON_LINUX
 from tests.sources.checks import (
     NUMBER_DTYPES,
     assert_source_gives,
+    count_inflations,
     native,
     numbers,
     quick,
@@ -228,22 +231,16 @@ def test_a_file_that_this_process_is_still_writing_is_refused(tmp_path):
 @pytest.mark.skipif(not ON_LINUX, reason="elsewhere two workers may decode one chunk at once")
 @pytest.mark.parametrize("large_slab_bytes", [1, 1 << 30])
 def test_workers_decode_each_chunk_once_between_them(tmp_path, monkeypatch, large_slab_bytes):
-    monkeypatch.setattr(block_cache, "_LARGE_SLAB_BYTES", large_slab_bytes)
+    monkeypatch.setattr(chunked, "_LARGE_SLAB_BYTES", large_slab_bytes)
     data = numbers((400, 40, 40))
     dataset = HDF5Dataset(write(tmp_path / "a.h5", data, chunks=(20, 8, 8), compression=1), "x")
     context = multiprocessing.get_context("fork")
-    decoded, decode = context.Value("i"), codec.decode
-
-    def counting(*arguments):
-        with decoded.get_lock():
-            decoded.value += 1
-        decode(*arguments)
+    decoded = count_inflations(monkeypatch)
 
     def read_all():
         for indices in np.random.default_rng(0).permutation(400).reshape(-1, 50):
             assert np.array_equal(read_batch(dataset, indices), data[indices])
 
-    monkeypatch.setattr(codec, "decode", counting)
     workers = [context.Process(target=read_all) for _ in range(3)]
     for worker in workers:
         worker.start()
@@ -312,3 +309,28 @@ def test_bad_input_names_the_file_the_field_and_the_cause(tmp_path):
     ]:
         with pytest.raises(error, match=message):
             HDF5Dataset(files, fields)
+
+
+@pytest.mark.parametrize("cache_limit", [None, "500B"])
+def test_a_dataset_for_each_compressed_episode_keeps_few_descriptors(tmp_path, cache_limit):
+    episodes = numbers((400, 30, 7))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, episode in enumerate(episodes):
+            file.create_dataset(str(number), data=episode, chunks=(10, 7), compression=1)
+    gc.collect()
+    before = psutil.Process().num_fds()
+    parts = [HDF5Dataset(tmp_path / "a.h5", str(n), cache_limit=cache_limit) for n in range(400)]
+    assert psutil.Process().num_fds() <= before + 2
+    for batch in DataLoader(ConcatDataset(parts), 12_000, num_workers=1):
+        assert np.array_equal(batch, episodes.reshape(-1, 7))
+
+
+def test_datasets_beyond_the_memory_budget_take_turns_in_one_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "next_share", lambda: 0)
+    monkeypatch.setattr(budget, "_SMALLEST_LIMIT_BYTES", 50_000)
+    data = numbers((3, 100, 100))
+    paths = [write(tmp_path / f"{n}.h5", data[n], chunks=(10, 50), compression=1) for n in range(3)]
+    datasets, decoded = [HDF5Dataset(path, "x") for path in paths], count_inflations(monkeypatch)
+    for number, total in [(0, 20), (0, 20), (1, 40), (2, 60), (0, 80)]:
+        assert np.array_equal(read_batch(datasets[number], range(100)), data[number])
+        assert decoded.value == total

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from feedline import ArrayDataset, HDF5Dataset, NpyDataset, Windows
-from feedline.sources.hdf5 import codec
+from feedline import ArrayDataset, BlockShuffleSampler, DataLoader, HDF5Dataset, NpyDataset, Windows
 from tests.sources.checks import (
     assert_same,
     assert_source_gives,
+    count_inflations,
     native,
     numbers,
     quick,
@@ -117,10 +117,9 @@ def test_patches_of_an_image_with_channels_and_its_mask():
 def test_only_the_chunks_of_a_patch_are_decoded(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", numbers((2, 32, 32, 32)), chunks=(1, 8, 8, 8), compression=1)
     windows = Windows(HDF5Dataset(path, "x", cache_limit="100KB"), (8, 8, 9))
-    calls, decode = [], codec.decode
-    monkeypatch.setattr(codec, "decode", lambda *arguments: calls.append(decode(*arguments)))
+    decoded = count_inflations(monkeypatch)
     windows[0]
-    assert len(calls) == 2
+    assert decoded.value == 2
 
 
 def test_random_offsets_are_uniform_within_each_episode():
@@ -192,3 +191,27 @@ def test_windows_of_strings_and_records_through_h5py(tmp_path):
     words = np.array([[b"a", b"bb", b"c"]], h5py.string_dtype())
     windows = Windows(HDF5Dataset(write(tmp_path / "a.h5", words), "x"), 2)
     assert [window.tolist() for window in windows] == [[b"a", b"bb"], [b"bb", b"c"]]
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_group_for_each_episode_leaves_the_short_ones_out(tmp_path, caplog, options, shape):
+    episodes = [numbers((length, *shape), seed=length) for length in (9, 3, 0, 6, 1)]
+    for number, episode in enumerate(episodes):
+        write(tmp_path / "a.h5", episode, f"demo_{number}/x", **options)
+    groups = [HDF5Dataset(tmp_path / "a.h5", f"demo_{number}/x") for number in range(5)]
+    windows = ConcatDataset([Windows(group, 4, axis=0) for group in groups])
+    assert caplog.text.count("too short") == 3
+    expected = [window for episode in episodes for window in slices(episode, 0, [4], [1])]
+    assert_same(list(DataLoader(windows, 100)), [default_collate(expected)])
+    drawn = ConcatDataset([Windows(group, 4, axis=0, random=True, count=5) for group in groups])
+    assert len(next(iter(DataLoader(drawn, 100, seed=0)))) == 10
+    assert sorted(BlockShuffleSampler(windows, block_size=2)) == list(range(len(expected)))
+
+
+def test_a_split_of_only_short_episodes_is_empty():
+    episodes = ArrayDataset(([numbers((n, 2)) for n in (5, 1)],))
+    assert [len(Windows(Subset(episodes, [n]), 2)) for n in (0, -1)] == [4, 0]
+    assert len(Windows(EPISODES, 4, lengths=[3, 2, 1])) == 0
+    with pytest.raises(IndexError, match="beyond its dataset's 2 samples"):
+        Windows(Subset(episodes, [2]), 2)

@@ -1,17 +1,28 @@
 """Each source through both loaders, against torch's loader on a plain list of its samples."""
 
+import copy
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 import feedline
 from feedline import ArrayDataset, Cached, HDF5Dataset, NpyDataset, Windows
+from feedline.sources.containers import as_source
 from feedline.sources.source import Source
-from tests.sources.checks import assert_same, numbers
+from tests.sources.checks import assert_same, numbers, read_batch
 from tests.sources.test_hdf5 import write
 from tests.sources.test_npy import save, save_folder
 
@@ -129,13 +140,13 @@ def test_batch_transform_gets_the_collated_tensors(source, loader, workers):
 def test_a_batch_transform_is_never_lost_in_silence(loader):
     dataset = ArrayDataset(Y, batch_transform=torch.neg)
     assert Mapped(dataset, int)[3] == 3
-    with pytest.raises(RuntimeError, match="the Mapped around it hides it"):
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
         epoch(loader, Mapped(dataset, int))
     joined = ConcatDataset([dataset, dataset])
     if loader == "feedline":
         assert_same(epoch(loader, joined), epoch("torch", -np.tile(Y, 2)))
         return
-    with pytest.raises(RuntimeError, match=r"use feedline\.DataLoader"):
+    with pytest.raises(RuntimeError, match=r"Use feedline\.DataLoader"):
         epoch(loader, joined)
     with pytest.raises(TypeError, match="a row for each sample"):
         epoch(loader, dataset.with_transform(batch_transform=torch.sum))
@@ -160,9 +171,9 @@ def test_a_subclass_cannot_lose_a_batch_transform(loader):
         def __getitems__(self, indices):
             return [self[index] for index in indices]
 
-    with pytest.raises(RuntimeError, match="the Joined around it hides it"):
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
         epoch(loader, Joined([ArrayDataset(Y, batch_transform=torch.neg)]))
-    with pytest.raises(RuntimeError, match="its own __getitems__ hides it"):
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
         epoch(loader, Batched(Y, batch_transform=torch.neg))
 
 
@@ -248,3 +259,53 @@ def test_tiny_batches_that_are_read_together_are_those_read_alone(names):
     assert_same(batches, list(alone))
     assert {batch["x"].untyped_storage().nbytes() for batch in batches} == {64, 48}
     assert together.stats.samples == 10_003
+
+
+class Streamed(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return iter(self.dataset)
+
+
+@LOADERS
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (Streamed, {}),
+        (lambda dataset: Mapped(dataset, int), {"num_workers": 1}),
+        (lambda dataset: Cached(Subset(dataset, [0])), {}),
+    ],
+)
+def test_no_wrapper_loses_a_batch_transform_that_was_assigned(loader, wrap, options):
+    dataset = ArrayDataset(Y)
+    dataset.batch_transform = torch.neg
+    kind = feedline.DataLoader if loader == "feedline" else torch.utils.data.DataLoader
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
+        list(kind(wrap(dataset), 8, **options))
+    assert dataset[3] == 3
+
+
+def test_torchs_spawned_workers_do_not_lose_a_batch_transform():
+    joined = ConcatDataset([ArrayDataset(Y, batch_transform=torch.neg)])
+    with pytest.raises(RuntimeError, match="would skip its batch_transform"):
+        epoch("torch", joined, num_workers=1, multiprocessing_context="spawn")
+
+
+def test_the_loop_may_look_at_a_sample_between_batches():
+    dataset = ArrayDataset(Y, batch_transform=torch.neg)
+    for kind in (feedline.DataLoader, torch.utils.data.DataLoader):
+        assert [(batch[1], dataset[1]) for batch in kind(dataset, 25)] == [(-1, 1), (-26, 1)]
+
+
+@pytest.mark.parametrize("name", ["arrays", "npy", "contiguous", "gzip", "lzf", "windows"])
+def test_threads_may_read_whole_batches_at_once(sources, name):
+    tensors = TensorDataset(torch.arange(100))
+    source = as_source(StackDataset(ConcatDataset([copy.deepcopy(sources[name])] * 2), tensors))
+    batches = np.random.default_rng(0).integers(0, 100, (200, 9))
+    with ThreadPoolExecutor(4) as threads:
+        read = threads.map(lambda indices: read_batch(source, indices), batches)
+        for indices, (ours, [numbers_read]) in zip(batches, read, strict=True):
+            assert np.array_equal(ours["x"], X[indices % 50])
+            assert np.array_equal(numbers_read, indices)

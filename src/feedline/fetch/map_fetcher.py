@@ -17,7 +17,7 @@ from feedline.batch.task import Task, describe, name_sample
 from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
 from feedline.fetch.recipe import Recipe
 from feedline.fetch.substitutes import candidates
-from feedline.protocol import BatchContext, Indices
+from feedline.protocol import BatchContext, Indices, reader
 from feedline.randomness.seeder import Seeder
 from feedline.sources.containers import (
     as_source,
@@ -155,6 +155,9 @@ class MapFetcher(Fetcher):
                 break
 
     def load(self, keys: Any, position: int) -> Any:
+        return reader.call(self.batch_transform, self._load, keys, position)
+
+    def _load(self, keys: Any, position: int) -> Any:
         self._position = position
         self.held[ROW] = NO_ROW
         cost = self.cost

@@ -18,6 +18,7 @@ from feedline.batch.task import Task
 from feedline.fetch.fetcher import Fetcher, Sink
 from feedline.fetch.recipe import Recipe
 from feedline.plan.own_state import load_state, only_advanced, save_state
+from feedline.protocol import reader
 from feedline.randomness.generators import (
     Generators,
     global_handles,
@@ -88,7 +89,7 @@ class StreamFetcher(Fetcher):
             self._generators.seed(self._key)
             self._unmoved = self._generators.fingerprint()
             seed_rng_only(self._key)
-        self._samples = load_state(self.recipe.dataset, state)
+        self._samples = reader.call(None, load_state, self.recipe.dataset, state)
         if self.recipe.seeded and "draws" in state:
             self._generators.restore(states_from_text(state["draws"]))
         self._batches = state.get("batches", 0)
@@ -157,7 +158,8 @@ class StreamFetcher(Fetcher):
         if self.recipe.seeded:
             seed_rng_only(mix(self._key, self._batches))
         size = self.recipe.batch_size or 1
-        samples = list(itertools.islice(only_advanced(self._samples), size))
+        batch = itertools.islice(only_advanced(self._samples), size)
+        samples: list[Any] = reader.call(None, list, batch)
         if len(samples) < size:
             self._samples = None
             if self.recipe.drop_last:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any
@@ -13,6 +14,7 @@ from feedline.batch.task import Task, describe
 from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.recipe import Recipe
+from feedline.protocol import reader
 from feedline.randomness.seeder import seed_rng_only
 
 _SHARED_GENERATOR = (
@@ -50,8 +52,9 @@ class ThreadedFetcher(MapFetcher):
         seeder.mark()
         whole = self._getitems or not self.recipe.batched
         calls = [[keys] if whole else list(keys) for keys in batches]
+        fetch = functools.partial(reader.call, self.batch_transform, self._fetch)
         pending = [
-            [self._threads.submit(self._fetch, keys, row, first) for row in range(len(keys))]
+            [self._threads.submit(fetch, keys, row, first) for row in range(len(keys))]
             for keys, first in zip(calls, run.positions, strict=True)
         ]
         wait([future for futures in pending for future in futures])

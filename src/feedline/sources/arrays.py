@@ -1,7 +1,5 @@
 """`ArrayDataset`: NumPy arrays, memory maps, tensors and lists, read in place."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -14,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.protocol import BatchContext, Indices
-from feedline.sources.column import Column, IndexColumn, stack_shapes
-from feedline.sources.layout import Layout, Marker
+from feedline.sources.columns.column import Column, IndexColumn, stack_shapes
+from feedline.sources.columns.runs import Shape, box_slices, byte_rows, run_offsets
+from feedline.sources.layout import Marker, split_fields
 from feedline.sources.packed_list import PackedList
-from feedline.sources.runs import Shape, box_slices, split_into_runs
 from feedline.sources.source import FieldSource, Transform
 from feedline.system import mapped
 from feedline.system.memmaps import MemmapReference, reference_to
@@ -42,16 +40,14 @@ class ArrayDataset(FieldSource):
                 "a list could hold either fields or samples. Pass fields as a tuple, `(x, y)`, and "
                 'a list of samples as one of the fields, `{"x": samples}`.'
             )
-        layout = Layout(fields)
-        leaves = layout.take_leaves()
-        data = {name: _column(name, leaf) for name, leaf in leaves if leaf is not Marker.INDEX}
+        layout, leaves = split_fields(fields)
+        data = {n: _column(n, leaf) for n, leaf in leaves.items() if leaf is not Marker.INDEX}
         length = next(iter(data.values())).length
-        self._set_columns(
-            layout, [data.get(name) or IndexColumn(name, length) for name, _ in leaves]
-        )
+        self._set_columns(layout, [data.get(name) or IndexColumn(name, length) for name in leaves])
 
 
 def _column(name: str, data: Any) -> Column:
+    """The column of an array, a memory map, a tensor or a list."""
     if isinstance(data, (np.ndarray, torch.Tensor)) and data.ndim == 0:
         raise ValueError(f"{name} is a single value, but needs a row for each sample")
     if isinstance(data, torch.Tensor):
@@ -94,6 +90,8 @@ def _mapping_of(array: Any) -> mmap.mmap | None:
 
 
 class _ArrayColumn(Column):
+    """A NumPy array, read in place."""
+
     def __init__(self, name: str, data: Any) -> None:
         self._data = data
         array = self._array
@@ -142,7 +140,7 @@ class _ArrayColumn(Column):
 
 
 class _TensorViewColumn(_ArrayColumn):
-    """`share_memory_`, which pickling for a worker calls, moves a tensor from under its view."""
+    """A tensor that NumPy views. The view is renewed if it moves, as `share_memory_` makes it."""
 
     _address = -1
 
@@ -192,7 +190,8 @@ class _MappedColumn(_ArrayColumn):
         array = self._array
         stored = out if array.dtype == self.dtype else np.empty_like(out, array.dtype)
         starts += self._address
-        self._check(mapped.guarded_copy(*split_into_runs(starts, size, array.strides, stored)))
+        addresses = run_offsets(starts, size, array.strides, array.itemsize)
+        self._check(mapped.guarded_copy(addresses, byte_rows(stored, len(addresses))))
         if stored is not out:
             out[...] = stored
 

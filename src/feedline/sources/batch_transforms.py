@@ -1,32 +1,41 @@
-"""Keeps `batch_transform` from being lost where the loader does not know about it."""
+"""Keeps `batch_transform` from being lost where the loader does not know about it.
 
-from __future__ import annotations
+`dataset[i]` cannot apply it. That is fine for a user who looks at a sample, but not for a loader
+that goes on to deliver it. `protocol.reader` tells the two apart: our fetchers set it while they
+load, and so do torch's once a dataset has a `batch_transform`.
+"""
 
-import sys
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import default_collate
 
-from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.stream_fetcher import StreamFetcher
-from feedline.fetch.threaded_fetcher import ThreadedFetcher
-from feedline.protocol import BatchSource
+from feedline.protocol import BatchSource, reader
+from feedline.system.torch_private import wrap_fetches
 
-# Frames are known by their code, since looking at a frame's variables keeps them alive.
-_FETCHERS_CODE = frozenset(
-    method.__code__
-    for kind in (MapFetcher, StreamFetcher, ThreadedFetcher)
-    for method in vars(kind).values()
-    if isinstance(method, FunctionType)
-)
+
+@functools.cache
+def watch_torchs_loaders() -> None:
+    """From now on torch's loaders set `reader` while they fetch, which changes nothing else."""
+    wrap_fetches(functools.partial(reader.call, None))
+
+
+def refuse_if_lost(source: BatchSource) -> None:
+    """Raise if a loader is reading one sample of `source` and will not transform the batch."""
+    if reader.is_loader and reader.batch_transform != source.batch_transform:
+        raise RuntimeError(
+            f"the loader reads this {type(source).__name__} one sample at a time, and so would "
+            "skip its batch_transform. Use feedline.DataLoader, with nothing around the dataset "
+            "but Subset and ConcatDataset, and no __getitems__ of your own. Or do that work in a "
+            "collate_fn."
+        )
 
 
 def apply_to_samples(batch_transform: Callable[[Any], Any], lazy: Iterable[Any]) -> list[Any]:
     """Samples that torch's loader collates into the transformed batch of these."""
-    samples = list(lazy)  # Read here, where `refuse_if_lost` sees that they will be transformed.
+    samples = reader.call(batch_transform, list, lazy)
     return _split(batch_transform(default_collate(samples)), len(samples))
 
 
@@ -45,41 +54,3 @@ def _split(batch: Any, count: int) -> list[Any]:
         "with torch's DataLoader, batch_transform must return tensors with a row for each sample. "
         "With feedline.DataLoader it may return anything."
     )
-
-
-def refuse_if_lost(source: BatchSource) -> None:
-    """Raise if a loader is reading one sample of `source` and will not transform the batch.
-
-    Only the call stack tells that from a user who looks at a sample.
-    """
-    remedy = "use feedline.DataLoader"
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        code = frame.f_code
-        if code is apply_to_samples.__code__:
-            applied = frame.f_locals["batch_transform"]
-            break
-        if code in _FETCHERS_CODE:
-            applied = frame.f_locals["self"].batch_transform
-            break
-        if code.co_name == "fetch" and _is_in_torchs_loader(frame):
-            applied = None
-            break
-        if code.co_name in ("__getitem__", "__getitems__", "__iter__"):
-            caller = frame.f_locals.get("self")
-            if caller is source and code.co_name == "__getitems__":
-                remedy = "its own __getitems__ hides it"
-            elif caller is not source and type(caller) not in (Subset, ConcatDataset):
-                remedy = f"the {type(caller).__name__} around it hides it"
-        frame = frame.f_back
-    else:
-        return
-    if applied != source.batch_transform:
-        raise RuntimeError(
-            f"the loader reads this {type(source).__name__} one sample at a time, and so would "
-            f"skip its batch_transform: {remedy}. Or do that work in a collate_fn."
-        )
-
-
-def _is_in_torchs_loader(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch.utils.data.")

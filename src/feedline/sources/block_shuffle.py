@@ -1,19 +1,18 @@
 """`BlockShuffleSampler`: a shuffle that keeps chunked data within reach of its cache."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Sampler, Subset
+from torch.utils.data import Sampler
 
 from feedline.protocol import Indices
 from feedline.randomness.generators import draw_seed
 from feedline.reporting.sizes import format_bytes
-from feedline.sources.column import Blocks
+from feedline.sources.columns.column import Blocks
+from feedline.sources.containers import tree
 from feedline.sources.source import FieldSource
 
 # Workers are still reading one window when they begin the next, so two must fit, with room.
@@ -86,30 +85,20 @@ class BlockShuffleSampler(Sampler[int]):
 
 def _find_blocks(dataset: Any) -> tuple[Indices | None, Blocks | None]:
     """The indices in stored order (None if that is 0, 1, 2...), and their blocks in that order."""
-    if isinstance(dataset, FieldSource):
-        return None, dataset.blocks()
-    if isinstance(dataset, Subset):
-        inner_order, blocks = _find_blocks(dataset.dataset)
-        stored = np.asarray(dataset.indices, np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
-        if inner_order is not None:
-            stored = inner_order.argsort()[stored]
-        order = stored.argsort(kind="stable")
+    orders, ends, found, start = [], [], [], 0
+    for member, places, rows in tree(dataset, subclasses=True).select():
+        blocks = member.blocks() if isinstance(member, FieldSource) else None
+        if rows is None:
+            return None, blocks
+        order = rows.argsort(kind="stable")
+        orders.append(order if places is None else places[order])
         if blocks is not None:
-            ends = stored[order].searchsorted(blocks.ends)
-            blocks = blocks._replace(ends=np.unique(np.append(ends[ends > 0], len(order))))
-        return order, blocks
-    if not isinstance(dataset, ConcatDataset):
-        return None, None
-    orders, block_ends, found = [], [], []
-    starts = [0, *dataset.cumulative_sizes]
-    for member, start, end in zip(dataset.datasets, starts, starts[1:], strict=False):
-        member_order, blocks = _find_blocks(member)
-        orders.append(start + (np.arange(end - start) if member_order is None else member_order))
-        found.append(blocks)
-        if blocks is not None:
-            block_ends.append(start + blocks.ends)
-    chunked = [blocks for blocks in found if blocks is not None]
-    if len(chunked) < len(found):
+            found.append(blocks)
+            ends.append(start + rows[order].searchsorted(blocks.ends))
+        start += len(rows)
+    if len(found) < len(orders):
         return np.concatenate(orders), None
-    tightest = min(chunked, key=lambda blocks: blocks.cache_size / max(blocks.size, 1))
-    return np.concatenate(orders), tightest._replace(ends=np.concatenate(block_ends))
+    tightest = min(found, key=lambda blocks: blocks.cache_size / max(blocks.size, 1))
+    all_ends = np.concatenate(ends)
+    all_ends = np.unique(np.append(all_ends[all_ends > 0], start))
+    return np.concatenate(orders), tightest._replace(ends=all_ends)

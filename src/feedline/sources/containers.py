@@ -1,11 +1,15 @@
-"""Whole-batch reads for torch's own datasets, and the choice of how a dataset is read."""
+"""The adapter for torch's containers: `Subset`, `ConcatDataset`, `StackDataset`, `ChainDataset`.
+
+`tree` turns a dataset into nodes, and nothing else looks inside a container. Only the exact types
+count, since a subclass may do anything. A node whose members all read whole batches does so too.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,18 +21,29 @@ from feedline.protocol import BatchContext, BatchSource, Indices
 _address_of = torch.Tensor.data_ptr
 
 
-class _View(BatchSource):
-    """A source that stands for one of torch's datasets."""
+class Selection(NamedTuple):
+    """Sample `places[n]` of a container is sample `rows[n]` of a dataset in it."""
 
-    def __init__(self, dataset: Any, inner: Sequence[BatchSource] = ()) -> None:
-        self._dataset, self._inner = dataset, inner
-        self._pure = all(source.pure for source in inner)
+    dataset: Any
+    #: None stands for 0, 1, 2 and so on.
+    places: Indices | None
+    rows: Indices | None
+
+
+class Node(BatchSource):
+    """A dataset in the tree. This base class is a leaf: anything but a container."""
+
+    def __init__(self, dataset: Any, members: Sequence[Node] = ()) -> None:
+        self.dataset, self.members = dataset, members
+        #: The members' sources, once `source` has found them.
+        self._inner: list[BatchSource] = []
+        self._pure = True
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return self._dataset[index]
+        return self.dataset[index]
 
     @property
     def pure(self) -> bool:
@@ -38,31 +53,62 @@ class _View(BatchSource):
     def runs_user_code(self) -> bool:
         return any(source.runs_user_code for source in self._inner)
 
+    @property
+    def _wants_prefetch(self) -> bool:
+        """Our sources say whether their storage is slow, which saves sorting indices for them."""
+        return any(getattr(source, "_wants_prefetch", True) for source in self._inner)
 
-class _Tensors(_View):
-    def __init__(self, dataset: TensorDataset) -> None:
-        super().__init__(dataset)
-        self._addresses: list[int] | None = None
+    def source(self) -> BatchSource | None:
+        """What reads the dataset in batches, if it has shortcuts that no override hides."""
+        if not isinstance(self.dataset, BatchSource):
+            return None
+        kind = type(self.dataset)
+        return None if _overrides(kind, "__getitem__", "__getitems__") else self.dataset
 
-    def _look(self) -> None:
-        self._tensors = self._dataset.tensors
-        self._addresses = list(map(_address_of, self._tensors))
-        self._columns: list[tuple[Any, int]] = []
-        for tensor in self._tensors:
-            if is_plain(tensor) and tensor.dtype in NUMPY_DTYPES and tensor.is_contiguous():
-                # `.numpy()` would forbid resizing the user's tensor for ever.
-                row_bytes = max(1, tensor.nbytes // len(tensor))
-                self._columns.append((np.from_dlpack(tensor), row_bytes))
-            else:
-                self._columns.append((tensor, 0))
+    def _find_inner(self) -> bool:
+        """Returns whether every member has a source."""
+        self._inner = [found for node in self.members if (found := node.source()) is not None]
+        self._pure = all(source.pure for source in self._inner)
+        return len(self._inner) == len(self.members)
+
+    def suppliers(self) -> list[Any]:
+        """The datasets whose samples this one passes on as they are; or itself."""
+        if not isinstance(self, (_Subset, _Concat)):
+            return [self.dataset]
+        return [dataset for node in self.members for dataset in node.suppliers()]
+
+    def select(self, rows: Indices | None = None) -> list[Selection]:
+        """Where these samples, or all of them, lie in each of the `suppliers`."""
+        return [Selection(self.dataset, None, rows)]
+
+    def needs_getitems(self, seeded: bool) -> bool:
+        if isinstance(self.dataset, BatchSource):
+            return _overrides(type(self.dataset), "__getitems__")
+        return bool(getattr(self.dataset, "__getitems__", None))
+
+
+class _Tensors(Node):
+    #: The tensors, their addresses, and each one's NumPy view and row size (or itself and 0).
+    _known: tuple[Any, list[int], list[tuple[Any, int]]] = (None, [], [])
+
+    def source(self) -> BatchSource | None:
+        usable = type(self.dataset.tensors) is tuple and all(
+            type(tensor) is torch.Tensor
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_quantized)
+            and len(tensor) == len(self.dataset)
+            for tensor in self.dataset.tensors
+        )
+        return self if usable else None
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        tensors = self._dataset.tensors
+        tensors, (known, addresses, columns) = self.dataset.tensors, self._known
         # `share_memory_()` and `.data =` move a tensor, and free the memory behind our arrays.
-        if list(map(_address_of, tensors)) != self._addresses or tensors is not self._tensors:
-            self._look()
+        if list(map(_address_of, tensors)) != addresses or tensors is not known:
+            columns = list(map(_viewed, tensors))
+            self._known = tensors, list(map(_address_of, tensors)), columns
         count, batch = len(indices), []
-        for column, row_bytes in self._columns:
+        for column, row_bytes in columns:
             if not row_bytes:
                 batch.append(column.index_select(0, torch.tensor(indices, device=column.device)))
             elif row_bytes * count < LARGE_BYTES:
@@ -73,11 +119,47 @@ class _Tensors(_View):
         return batch
 
 
-class _Subset(_View):
-    def __init__(self, dataset: Subset[Any], source: BatchSource, indices: Indices) -> None:
-        super().__init__(dataset, [source])
-        self._source, self._indices = source, indices
-        self.batch_transform = source.batch_transform
+def _viewed(tensor: torch.Tensor) -> tuple[Any, int]:
+    if is_plain(tensor) and tensor.dtype in NUMPY_DTYPES and tensor.is_contiguous():
+        # `.numpy()` would forbid resizing the user's tensor for ever.
+        return np.from_dlpack(tensor), max(1, tensor.nbytes // len(tensor))
+    return tensor, 0
+
+
+# Converting `random_split`'s list takes longer than an epoch; comparing it with a copy does not.
+_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.WeakKeyDictionary()
+
+
+class _Subset(Node):
+    def source(self) -> BatchSource | None:
+        subset, keys = self.dataset, self.dataset.indices
+        if (
+            type(keys) not in (list, range, tuple, np.ndarray, torch.Tensor)
+            or not self._find_inner()
+        ):
+            return None
+        [self._source] = self._inner
+        known = type(keys) is list and subset in _converted and _converted[subset][0] == keys
+        indices = checked_indices(_converted[subset][1] if known else keys, len(self._source))
+        if indices is None or indices.ndim != 1:
+            return None
+        if type(keys) is list and not known:
+            _converted[subset] = keys.copy(), indices
+        self._indices, self.batch_transform = indices, self._source.batch_transform
+        return self
+
+    def select(self, rows: Indices | None = None) -> list[Selection]:
+        [member], keys = self.members, np.asarray(self.dataset.indices, np.int64)
+        keys = np.where(keys < 0, keys + len(member), keys)
+        if len(keys) and checked_indices(keys, len(member)) is None:
+            raise IndexError(f"a Subset has indices beyond its dataset's {len(member):,} samples")
+        return member.select(keys if rows is None else keys[rows])
+
+    def needs_getitems(self, seeded: bool) -> bool:
+        return self.members[0].needs_getitems(seeded)
+
+    def prefetch(self, indices: Indices) -> None:
+        self._source.prefetch(self._indices.take(indices))
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         return self._source.read_batch(self._indices.take(indices), context)
@@ -86,14 +168,29 @@ class _Subset(_View):
         return self._source.read_samples(self._indices.take(indices))
 
 
-class _Concat(_View):
-    def __init__(self, dataset: ConcatDataset[Any], inner: Sequence[BatchSource]) -> None:
-        super().__init__(dataset, inner)
-        self._starts = np.array([0, *dataset.cumulative_sizes])
-        self.batch_transform = inner[0].batch_transform
+class _Concat(Node):
+    def source(self) -> BatchSource | None:
+        sizes = self.dataset.cumulative_sizes
+        if not self._find_inner() or ConcatDataset.cumsum(self._inner) != sizes:
+            return None
+        self._starts, self.batch_transform = np.array([0, *sizes]), self._inner[0].batch_transform
+        return self
+
+    def select(self, rows: Indices | None = None) -> list[Selection]:
+        self._starts = np.array([0, *self.dataset.cumulative_sizes])
+        _, order, groups = self._split(np.arange(len(self)) if rows is None else rows)
+        found = []
+        for number, member in enumerate(self.members):
+            local = groups.get(number, order[:0])
+            ours, order = order[: len(local)], order[len(local) :]
+            for dataset, places, inner_rows in member.select(local):
+                found.append(
+                    Selection(dataset, ours if places is None else ours[places], inner_rows)
+                )
+        return found
 
     def _split(self, indices: Indices) -> tuple[Indices, Indices, dict[int, Indices]]:
-        """Each index's source, the order that groups them by source, and each group's indices."""
+        """Each index's member, the order that groups them by member, and each group's indices."""
         owners = self._starts.searchsorted(indices, "right") - 1
         order = owners.argsort(kind="stable")
         local = (indices - self._starts.take(owners)).take(order)
@@ -104,12 +201,17 @@ class _Concat(_View):
                 start += count
         return owners, order, groups
 
+    def prefetch(self, indices: Indices) -> None:
+        if self._wants_prefetch:
+            for owner, local in self._split(indices)[2].items():
+                self._inner[owner].prefetch(local)
+
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         _, order, groups = self._split(indices)
         if len(groups) == 1:
             ((owner, local),) = groups.items()
             return self._inner[owner].read_batch(local, context)
-        if not self._pure:  # Reading by source would draw in another order.
+        if not self._pure:  # Reading by member would draw in another order.
             return None
         pieces = [self._inner[n].read_batch(local, BatchContext()) for n, local in groups.items()]
         back = order.argsort()
@@ -132,13 +234,54 @@ class _Concat(_View):
         return (next(readers[owner]) for owner in owners.tolist())
 
 
-class _Stack(_View):
+class _Stack(Node):
+    def source(self) -> BatchSource | None:
+        plain = self._find_inner() and all(inner.batch_transform is None for inner in self._inner)
+        return self if plain and self._pure else None
+
+    def needs_getitems(self, seeded: bool) -> bool:
+        # It reads member by member, which only seeding for each sample can hide.
+        return not seeded or any(
+            node.needs_getitems(seeded) or batch_transform_of(node.dataset) for node in self.members
+        )
+
+    def prefetch(self, indices: Indices) -> None:
+        for source in self._inner:
+            source.prefetch(indices)
+
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         columns = [source.read_batch(indices, context) for source in self._inner]
         if any(column is None for column in columns):
             return None
-        names = self._dataset.datasets
+        names = self.dataset.datasets
         return dict(zip(names, columns, strict=True)) if isinstance(names, dict) else columns
+
+
+_NODES = {Subset: _Subset, ConcatDataset: _Concat, StackDataset: _Stack, ChainDataset: Node}
+
+
+def tree(dataset: Any, *, subclasses: bool = False) -> Node:
+    """The dataset's node. `subclasses` count too where a wrong idea of them costs only time."""
+    kind = type(dataset)
+    if subclasses:
+        kind = next((base for base in kind.__mro__ if base in _NODES), kind)
+    if kind not in _NODES:
+        return _Tensors(dataset) if kind is TensorDataset else Node(dataset)
+    members = [dataset.dataset] if kind is Subset else dataset.datasets
+    if not isinstance(members, Collection):  # A chain's iterator, which looking would use up.
+        members = []
+    members = members.values() if isinstance(members, dict) else members
+    return _NODES[kind](dataset, [tree(member, subclasses=subclasses) for member in members])
+
+
+def _overrides(kind: type, *names: str) -> bool:
+    """Whether one of these methods is defined below the class that has the source's shortcuts."""
+    for base in kind.__mro__:
+        if any(map(vars(base).get, ("read_batch", "read_samples"))):
+            break
+        if any(map(vars(base).get, names)):
+            return True
+    return False
 
 
 def checked_indices(keys: Any, length: int) -> Indices | None:
@@ -158,77 +301,15 @@ def checked_indices(keys: Any, length: int) -> Indices | None:
     return indices.astype(np.int64, copy=False)
 
 
-# Converting `random_split`'s list takes longer than an epoch; comparing it with a copy does not.
-_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.WeakKeyDictionary()
-
-
-def _subset_indices(subset: Subset[Any], length: int) -> Indices | None:
-    keys = subset.indices
-    if type(keys) is not list:
-        is_array = type(keys) in (range, tuple, np.ndarray, torch.Tensor)
-        return checked_indices(keys, length) if is_array else None
-    if subset in _converted and _converted[subset][0] == keys:
-        return checked_indices(_converted[subset][1], length)
-    indices = checked_indices(keys, length)
-    if indices is not None:
-        _converted[subset] = (keys.copy(), indices)
-    return indices
-
-
-def _depth(kind: type, *names: str) -> int:
-    """How far up the class's bases the first of these methods is defined."""
-    bases = kind.__mro__
-    return next((n for n, base in enumerate(bases) if any(map(vars(base).get, names))), len(bases))
-
-
-def _members(container: Any) -> list[Any]:
-    datasets = container.datasets
-    return list(datasets.values() if isinstance(datasets, dict) else datasets)
-
-
 def as_source(dataset: Any) -> BatchSource | None:
-    """The dataset's shortcuts, if it has some that no override stands in front of."""
-    kind = type(dataset)
-    if isinstance(dataset, BatchSource):
-        shortcuts = _depth(kind, "read_batch", "read_samples")
-        return dataset if shortcuts <= _depth(kind, "__getitem__", "__getitems__") else None
-    if kind is TensorDataset:
-        usable = type(dataset.tensors) is tuple and all(
-            type(tensor) is torch.Tensor
-            and tensor.layout is torch.strided
-            and not (tensor.is_nested or tensor.is_quantized)
-            and len(tensor) == len(dataset)
-            for tensor in dataset.tensors
-        )
-        return _Tensors(dataset) if usable else None
-    if kind is Subset:
-        source = as_source(dataset.dataset)
-        indices = None if source is None else _subset_indices(dataset, len(source))
-        if source is None or indices is None or indices.ndim != 1:
-            return None
-        return _Subset(dataset, source, indices)
-    if kind is ConcatDataset or kind is StackDataset:
-        members = _members(dataset)
-        inner = [source for source in map(as_source, members) if source is not None]
-        if len(inner) < len(members):
-            return None
-        if kind is ConcatDataset:
-            unchanged = ConcatDataset.cumsum(inner) == dataset.cumulative_sizes
-            return _Concat(dataset, inner) if unchanged else None
-        if all(source.pure and source.batch_transform is None for source in inner):
-            return _Stack(dataset, inner)
-    return None
+    """What reads the dataset in batches, if it has shortcuts that no override hides."""
+    return tree(dataset).source()
 
 
 def batch_transform_of(dataset: Any) -> Any:
     """The `batch_transform` of the sources that this dataset is, or selects from."""
-    if isinstance(dataset, BatchSource):
-        return dataset.batch_transform
-    if type(dataset) is Subset:
-        return batch_transform_of(dataset.dataset)
-    if type(dataset) is not ConcatDataset:
-        return None
-    first, *others = map(batch_transform_of, dataset.datasets)
+    suppliers = tree(dataset).suppliers()
+    first, *others = (d.batch_transform if isinstance(d, BatchSource) else None for d in suppliers)
     if any(other != first for other in others):
         raise ValueError(
             "the members of a ConcatDataset need the same batch_transform, since a batch mixes them"
@@ -236,31 +317,29 @@ def batch_transform_of(dataset: Any) -> Any:
     return first
 
 
+def offers_scaled(dataset: Any) -> bool:
+    """Whether every source in the dataset may leave its scaling to the loader's device."""
+    for kind in set(map(type, tree(dataset).suppliers())):
+        reader = next((base for base in kind.__mro__ if "read_batch" in vars(base)), object)
+        if not vars(reader).get("offers_scaled"):
+            return False
+    return True
+
+
 def needs_getitems(dataset: Any, seeded: bool) -> bool:
     """Whether `__getitems__` may do anything but call `__getitem__` for each key in turn."""
-    kind = type(dataset)
-    if kind is Subset:
-        return needs_getitems(dataset.dataset, seeded)
-    if kind is StackDataset:
-        # It reads member by member, which only seeding for each sample can hide.
-        return not seeded or any(
-            needs_getitems(member, seeded) or batch_transform_of(member)
-            for member in _members(dataset)
-        )
-    if isinstance(dataset, BatchSource):
-        return _depth(kind, "__getitems__") < _depth(kind, "read_batch", "read_samples")
-    return bool(getattr(dataset, "__getitems__", None))
+    return tree(dataset).needs_getitems(seeded)
 
 
 def leaves(dataset: Any) -> list[Any]:
     """The datasets inside torch's containers, each once; or the dataset itself."""
-    kind = type(dataset)
-    if kind is Subset:
-        return leaves(dataset.dataset)
-    if kind in (ConcatDataset, ChainDataset, StackDataset):
-        members = _members(dataset) if isinstance(dataset.datasets, Collection) else []
-        return list({id(leaf): leaf for member in members for leaf in leaves(member)}.values())
-    return [dataset]
+
+    def under(node: Node) -> list[Any]:
+        if type(node.dataset) not in _NODES:
+            return [node.dataset]
+        return [leaf for member in node.members for leaf in under(member)]
+
+    return list({id(leaf): leaf for leaf in under(tree(dataset))}.values())
 
 
 def epoch_listeners(dataset: Any) -> list[Any]:
@@ -268,18 +347,8 @@ def epoch_listeners(dataset: Any) -> list[Any]:
 
 
 def without_subsets(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:
-    """The dataset inside any `Subset`s, and these keys as its own."""
+    """The dataset inside any `Subset`s, and these keys as its own. It is called for each batch."""
     while type(dataset) is Subset:
         inner, dataset = dataset.indices, dataset.dataset
         keys = [inner[key] for key in keys]
     return dataset, keys
-
-
-def offers_scaled(dataset: Any) -> bool:
-    """Whether every source in the dataset may leave its scaling to the loader's device."""
-    if type(dataset) is Subset:
-        return offers_scaled(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return all(map(offers_scaled, dataset.datasets))
-    reader = next((base for base in type(dataset).__mro__ if "read_batch" in vars(base)), object)
-    return bool(vars(reader).get("offers_scaled"))

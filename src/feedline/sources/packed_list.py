@@ -1,7 +1,5 @@
 """A big read-only list that workers share."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import pickle

@@ -11,8 +11,9 @@ import numpy as np
 
 from feedline.protocol import BatchContext, BatchSource, Indices
 from feedline.sources import batch_transforms
-from feedline.sources.column import Blocks, Column
+from feedline.sources.columns.column import Blocks, Column
 from feedline.sources.layout import Layout, Marker
+from feedline.storage import Storage
 
 Transform = Callable[[Any], Any]
 _Self = TypeVar("_Self", bound="Transformable")
@@ -39,6 +40,15 @@ class Transformable(BatchSource):
         self.transform = transform
         self.batch_transform = batch_transform
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "batch_transform" and value is not None:
+            batch_transforms.watch_torchs_loaders()
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.batch_transform = self.batch_transform  # This may be another process.
+
     def with_transform(
         self: _Self, transform: Transform | None = None, *, batch_transform: Transform | None = None
     ) -> _Self:
@@ -49,7 +59,10 @@ class Transformable(BatchSource):
 
 
 class Source(Transformable):
-    """Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones."""
+    """A dataset whose samples are `transform` of its raw ones.
+
+    Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones.
+    """
 
     def _raw_sample(self, index: Any) -> Any:
         raise NotImplementedError
@@ -91,12 +104,15 @@ class Source(Transformable):
 
 
 class FieldSource(Source):
-    """A column for each leaf of `fields`."""
+    """A dataset with a column for each leaf of `fields`."""
 
     #: In `fields`, stands for the sample's index.
     INDEX = Marker.INDEX
 
-    def _set_columns(self, layout: Layout, columns: Sequence[Column]) -> None:
+    def _set_columns(
+        self, layout: Layout, columns: Sequence[Column], storage: Storage | None = None
+    ) -> None:
+        """`storage` is where the columns read, unless they are in memory."""
         first = next(column for column in columns if column.has_data)
         for column in columns:
             if column.length != first.length:
@@ -105,22 +121,13 @@ class FieldSource(Source):
                     f"but {column.name} has {column.length:,}"
                 )
         self._layout, self._columns, self._length = layout, columns, first.length
+        self._storage = storage
         self._batchable = all(column.batchable for column in columns)
         # Decoding a block for each few rows would cost more than the processor's cache saves.
         ahead_bytes = _READ_AHEAD_BYTES * (1 if self.blocks() is None else 64)
         self._rows_ahead = max(ahead_bytes // (1 + sum(c.row_bytes for c in columns)), 1)
-        self._make_builders()
-
-    def _make_builders(self) -> None:
-        has_text = any(column.is_text for column in self._columns)
-        self._builders = self._layout.builder(False), self._layout.builder(True, has_text)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_builders": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._make_builders()
+        has_text = any(column.is_text for column in columns)
+        self._builders = layout.builder(False), layout.builder(True, has_text)
 
     def __len__(self) -> int:
         return self._length
@@ -140,6 +147,18 @@ class FieldSource(Source):
         column, blocks = max(found, key=lambda pair: pair[1].size)
         share = sum(other.row_bytes for other, _ in found) / max(column.row_bytes, 1)
         return blocks._replace(size=int(blocks.size * share))
+
+    @property
+    def _wants_prefetch(self) -> bool:
+        return self._storage is not None and self._storage.is_slow
+
+    def prefetch(self, indices: Indices) -> None:
+        if self._wants_prefetch and len(indices):
+            self._prefetch(indices)
+
+    def _prefetch(self, indices: Indices) -> None:
+        for column in self._columns:
+            column.prefetch(indices)
 
     def _raw_batch(self, indices: Indices, context: BatchContext) -> Any:
         if not self._batchable:

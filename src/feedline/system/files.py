@@ -8,7 +8,7 @@ import struct
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from feedline.system import host, portable
@@ -66,19 +66,6 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += _write_some(fd, data[done:], offset + done)
-
-
-@contextlib.contextmanager
-def opener_in(prefix: str, worthwhile: bool) -> Iterator[Callable[[str], int]]:
-    """A function that opens a folder's files by name. If `worthwhile`, the folder is found once."""
-    if not worthwhile or os.open not in os.supports_dir_fd:
-        yield lambda name: os.open(prefix + name, READ_ONLY)
-        return
-    folder = os.open(prefix, READ_ONLY)
-    try:
-        yield lambda name: os.open(name, READ_ONLY, dir_fd=folder)
-    finally:
-        os.close(folder)
 
 
 def create_scratch_file(folder: str) -> tuple[int, str]:

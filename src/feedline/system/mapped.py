@@ -17,6 +17,8 @@ from feedline.system.files import ON_LINUX
 _MOST_VECTORS = 1024  # IOV_MAX.
 _MOST_BYTES_PER_CALL = 1 << 30  # The kernel stops at 2 GiB.
 _VECTOR_BYTES = 16
+# From this length on, a Python loop over rows beats NumPy's indexing and a second copy.
+_LONG_ROW_BYTES = 4096
 
 
 def _address(array: NDArray[Any]) -> int:
@@ -70,6 +72,21 @@ if ON_LINUX and ctypes.sizeof(ctypes.c_void_p) == 8:
     _write_to_process.restype = ctypes.c_ssize_t
     _write_to_process.argtypes = [ctypes.c_int, *[ctypes.c_size_t] * 5]
     CAN_GUARD = _can_guard()
+
+
+def plain_copy(
+    memory: NDArray[np.uint8], offsets: NDArray[np.int64], out: NDArray[np.uint8]
+) -> None:
+    """Fill each row of `out` from an offset in `memory`, with no guard."""
+    row_bytes = out.shape[1]
+    if row_bytes >= _LONG_ROW_BYTES:
+        source, target = memory.data, out.data.cast("B")
+        for place, offset in zip(range(0, out.size, row_bytes), offsets.tolist(), strict=True):
+            target[place : place + row_bytes] = source[offset : offset + row_bytes]
+    else:
+        row = np.dtype((np.void, row_bytes))
+        every_row = np.ndarray((len(memory) - row_bytes + 1,), row, memory.data, strides=(1,))
+        out.view(row)[:, 0] = every_row[offsets]
 
 
 def map_for_random_reads(fd: int) -> NDArray[np.uint8]:

@@ -9,6 +9,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -50,6 +51,13 @@ _stock_get_iterator = DataLoader._get_iterator
 
 def forget_persistent_iterator(loader: DataLoader[Any]) -> None:
     loader._iterator = None
+
+
+def wrap_fetches(around: Callable[..., Any]) -> None:
+    """Make each fetch of torch's loaders a call of `around(fetch, fetcher, indices)`."""
+    kind: Any
+    for kind in (_fetch._MapDatasetFetcher, _fetch._IterableDatasetFetcher):
+        kind.fetch = lambda fetcher, indices, fetch=kind.fetch: around(fetch, fetcher, indices)
 
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:

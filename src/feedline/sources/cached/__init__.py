@@ -1,21 +1,20 @@
 """`Cached`: computes each sample of a dataset once."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from feedline.protocol import Indices
 from feedline.reporting.sizes import parse_bytes
-from feedline.sources import cache_budget
 from feedline.sources.cached.draw_watch import DrawWatch
 from feedline.sources.cached.encoding import decode
 from feedline.sources.cached.sharing import first_store_on_node
-from feedline.sources.runs import Bytes
+from feedline.sources.containers import as_source
 from feedline.sources.source import Source, Transform
-from feedline.sources.store import ByteStore
+from feedline.storage import Bytes, budget
+from feedline.storage.stores import ByteStore
 from feedline.system.ranks import local_ranks, rank_in_job
 
 __all__ = ["Cached"]
@@ -49,10 +48,12 @@ class Cached(Source):
         if getattr(dataset, "batch_transform", None) is not None:
             raise ValueError("Cached stores single samples, so give the batch_transform to Cached")
         self._dataset, self._length = dataset, len(dataset)
+        spill_dir = None if spill_dir is None else os.path.abspath(spill_dir)
         self._watch = DrawWatch(dataset)
+        self._source = as_source(dataset)
         self._rank = rank_in_job()
         self._writer = (self._rank.number if self._rank else 0).to_bytes(_WRITER_BYTES, "little")
-        size = cache_budget.default_limit() if limit is None else parse_bytes(limit, "limit")
+        size = budget.default_limit() if limit is None else parse_bytes(limit, "limit")
         if self._rank is None:
             self._store = ByteStore(self._length, size, spill_dir)
         else:
@@ -67,7 +68,7 @@ class Cached(Source):
                 shared.withhold(-size)
         self._trusts_others: bool | None = None
         self._compared: set[int] = set()
-        cache_budget.promise(self._store, size)
+        budget.promise(self._store, size)
 
     @property
     def dataset(self) -> Any:
@@ -76,7 +77,7 @@ class Cached(Source):
     @property
     def stored(self) -> int:
         """How many samples the cache holds."""
-        return int(np.count_nonzero(self._store.locate(slice(self._length))))
+        return int(np.count_nonzero(self._store.holds(slice(self._length))))
 
     def __len__(self) -> int:
         return self._length
@@ -88,6 +89,10 @@ class Cached(Source):
     def pure(self) -> bool:
         trusted = self._rank is None or self._verdict() is True
         return self.transform is None and trusted and self.stored == self._length
+
+    def prefetch(self, indices: Indices) -> None:
+        if self._source is not None and len(missing := indices[~self._store.holds(indices)]):
+            self._source.prefetch(missing)
 
     def _raw_sample(self, index: int) -> Any:
         entry = self._store.get(index)

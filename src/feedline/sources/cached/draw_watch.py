@@ -11,16 +11,19 @@ import numpy as np
 from feedline.randomness.generators import Generators, find_generators, global_handles, handles_of
 from feedline.randomness.sample import current
 from feedline.sources.cached.encoding import encode
-from feedline.sources.runs import Bytes
+from feedline.storage import Bytes
 
 # Only reading twice reveals a generator that is made for each sample, as `default_rng()` is.
-_SAMPLES_READ_TWICE = 4
+# Some later samples are read twice too, for augmentations that are seldom applied.
+_FIRST_READ_TWICE, _READ_TWICE_EVERY = 4, 128
 
 # Kept outside the dataset, where seeded mode would find them and seed them a second time.
 _generators: weakref.WeakKeyDictionary[DrawWatch, Generators] = weakref.WeakKeyDictionary()
 
 
 class DrawWatch:
+    """Reads a dataset's samples while it watches every generator that they could draw from."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._threads: set[int] = set()
@@ -43,7 +46,7 @@ class DrawWatch:
         if moved and self._threads == {threading.main_thread().ident}:
             raise _refusal(index, "drew random numbers")
         encoded = self._encode(sample, index)
-        twice = moved or self._reads <= _SAMPLES_READ_TWICE
+        twice = moved or self._reads <= _FIRST_READ_TWICE or self._reads % _READ_TWICE_EVERY == 0
         if twice and not np.array_equal(self._encode(self._dataset[index], index), encoded):
             raise _refusal(index, "gave two different samples, as if it drew random numbers,")
         return encoded

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.sources.runs import Bytes
+from feedline.storage import Bytes
 from feedline.transport.buffers import reduce_array, reduce_tensor
 
 _COUNT = struct.Struct("q")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.sources.cached.encoding import SamplePickler
-from feedline.sources.store import ByteRing, ByteStore
+from feedline.storage.stores import ByteStore, Store
 from feedline.system.memmaps import reference_to
 from feedline.system.notices import post_once
 
@@ -21,7 +21,7 @@ class _Describer(SamplePickler):
     """Writes a pickle that is equal for equal datasets, and is never loaded."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, (ByteStore, ByteRing)):
+        if isinstance(value, Store):
             return str, ("a cache",)
         if isinstance(value, np.ndarray) and (reference := reference_to(value)):
             return tuple, (list(reference),)

@@ -1,7 +1,5 @@
 """Opening HDF5 files and finding datasets in them, with errors that name the cause."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -10,7 +8,7 @@ from typing import Any
 
 import h5py
 
-from feedline.sources.listing import natural_sorted, some_of
+from feedline.storage.listing import natural_sorted, some_of
 
 _MOST_NAMES_LISTED = 30
 

@@ -1,7 +1,5 @@
 """Asks h5py, once, how a dataset is stored, and decides whether we can read its bytes ourselves."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os
@@ -10,22 +8,28 @@ from typing import Any
 import h5py
 import numpy as np
 
+from feedline.decoders import hdf5_chunks
 from feedline.protocol import Indices
-from feedline.sources.hdf5 import codec
-from feedline.sources.hdf5.handles import load_plugins
-from feedline.sources.runs import Shape, c_strides
+from feedline.sources.columns.packed import ATTRIBUTES
+from feedline.sources.columns.runs import Shape, c_strides
+from feedline.sources.hdf5.handles import find_dataset, load_plugins, open_file
+from feedline.storage import File, Storage
 
 
 @dataclasses.dataclass
 class Piece:
     """One field in one file. With neither `offset` nor `chunk_table`, h5py must read it."""
 
+    file: File
     length: int
     shape: Shape
     dtype: np.dtype[Any]
-    chunks: Shape | None
+    #: Empty unless it is stored in chunks.
+    chunks: Shape
     #: Other files that hold its data.
-    linked_paths: list[str]
+    linked_files: list[File]
+    #: Those of its attributes that say how it is packed.
+    attributes: dict[str, Any]
     offset: int | None = None
     filters: tuple[int, ...] = ()
     #: For each chunk, in C order: its offset, its size, and the mask of filters that it skipped.
@@ -40,33 +44,57 @@ class Piece:
         return 0 if self.offset is None else self.offset + size
 
     @property
-    def storage(self) -> tuple[Any, ...]:
+    def format(self) -> tuple[Any, ...]:
         """Equal for pieces that one column can read."""
         direct = self.offset is not None, self.chunk_table is not None
         return self.dtype.str, direct, self.chunks, self.filters
 
 
-def survey(file: h5py.File, path: str, name: str, dataset: h5py.Dataset) -> Piece:
+def survey(storage: Storage, path: str, names: list[str]) -> list[Piece]:
+    """One file's piece of each field."""
+    file, pieces = File(storage, path), []
+    with open_file(path) as opened:
+        if opened.mode != "r":
+            raise OSError(f"{path!r} is still open for writing in this process; close it first")
+        for name in names:
+            pieces.append(piece := _piece(storage, file, opened, name))
+            if piece.length != pieces[0].length:
+                raise ValueError(
+                    f"fields have unequal lengths in {path!r}: {names[0]!r} has "
+                    f"{pieces[0].length:,} rows, but {name!r} has {piece.length:,}"
+                )
+            if piece.last_byte > file.size:
+                raise OSError(
+                    f"{path!r} is truncated or corrupt: {name!r} claims to reach byte "
+                    f"{piece.last_byte:,}, but the file has {file.size:,}"
+                )
+    return pieces
+
+
+def _piece(storage: Storage, file: File, opened: h5py.File, name: str) -> Piece:
+    dataset = find_dataset(opened, file.path, name)
     dtype, (length, *shape) = dataset.dtype, dataset.shape
     properties = dataset.id.get_create_plist()
     layout = properties.get_layout()
-    chunks = properties.get_chunk() + dtype.shape if layout == h5py.h5d.CHUNKED else None
+    chunks = properties.get_chunk() + dtype.shape if layout == h5py.h5d.CHUNKED else ()
     filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
     for number in filters:
         if not h5py.h5z.filter_avail(number):
             load_plugins()
         if not h5py.h5z.filter_avail(number):
             raise OSError(
-                f"{name!r} in {path!r} needs HDF5 filter {number}, which h5py lacks. "
+                f"{name!r} in {file.path!r} needs HDF5 filter {number}, which h5py lacks. "
                 "`pip install hdf5plugin` adds the common ones."
             )
-    linked = _linked_paths(file, dataset, properties)
-    piece = Piece(length, (*shape, *dtype.shape), dtype.base, chunks, linked)
-    if linked or file.userblock_size or not dataset.size or not _is_stored_as(dataset, dtype):
+    linked = [File(storage, path) for path in _linked_paths(opened, dataset, properties)]
+    keys = dataset.attrs if h5py.h5a.get_num_attrs(dataset.id) else ()  # Listing none is slow.
+    attributes = {key: dataset.attrs[key] for key in keys if key in ATTRIBUTES}
+    piece = Piece(file, length, (*shape, *dtype.shape), dtype.base, chunks, linked, attributes)
+    if linked or opened.userblock_size or not dataset.size or not _is_stored_as(dataset, dtype):
         return piece
     if layout == h5py.h5d.CONTIGUOUS and not properties.get_external_count():
         piece.offset = dataset.id.get_offset()  # None until it has been written.
-    elif chunks is not None and codec.can_decode(filters) and hasattr(dataset.id, "chunk_iter"):
+    elif chunks and hdf5_chunks.can_decode(filters) and hasattr(dataset.id, "chunk_iter"):
         piece.chunk_table = _chunk_table(dataset, chunks, bool(filters))
         piece.filters = filters
     return piece

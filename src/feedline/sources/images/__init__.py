@@ -1,9 +1,7 @@
 """Folders of pictures, with torchvision's transforms.
 
-    file -> Picture -> View -> Conversion -> other transforms -> Conversion -> the batch's row
-            (header)   (crops, resizes and flips, chosen before anything is decoded)
-
-`pipeline` turns a transform into those steps, and `source` runs them for both datasets.
+`pipeline` splits a transform into the steps that the decoder fuses and those that run unchanged,
+and `source` runs them for both datasets.
 """
 
 from feedline.sources.extras import importing_extra

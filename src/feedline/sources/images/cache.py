@@ -1,21 +1,20 @@
 """Decoded pictures in shared memory, no larger than the transform needs them."""
 
-from __future__ import annotations
-
 import math
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.sources import cache_budget
-from feedline.sources.images import geometry
-from feedline.sources.images.picture import Decoded, Picture
-from feedline.sources.images.views import View
-from feedline.sources.store import ByteStore
+from feedline.decoders.pictures import geometry
+from feedline.decoders.pictures.picture import Decoded, Picture
+from feedline.decoders.pictures.views import View
+from feedline.sources.images.pipeline import Sizing
+from feedline.storage import budget
+from feedline.storage.stores import ByteStore
 
 # Entries are found by a hash of the path and the resolution, so that they stay right when samples
 # are replaced, and a transform that needs another resolution gets entries of its own.
@@ -28,13 +27,6 @@ _COVER = 1.25
 
 #: An array, and what is known about it.
 Entry = tuple[NDArray[Any], Any]
-Sizing = geometry.Resize | geometry.RandomResizedCrop | None
-
-
-def sizing_of(steps: Sequence[geometry.Step]) -> Sizing:
-    """The step that limits how much of a picture's detail can be seen, if there is one."""
-    first = next((step for step in steps if not isinstance(step, geometry.Flip)), None)
-    return first if isinstance(first, (geometry.Resize, geometry.RandomResizedCrop)) else None
 
 
 def _reduced(picture: Picture, sizing: Sizing) -> Entry:
@@ -51,11 +43,11 @@ def _reduced(picture: Picture, sizing: Sizing) -> Entry:
 
 
 class PictureCache:
-    """What does not fit is reduced in the same way each time, so a sample never depends on it."""
+    """Decoded files by name. One that does not fit is reduced alike, so no sample shows which."""
 
     def __init__(self, count: int, limit: int) -> None:
         self._store = ByteStore(max(count * _SLOTS_PER_FILE, _MOST_PROBES), limit)
-        cache_budget.promise(self._store, limit)
+        budget.promise(self._store, limit)
 
     def picture(self, name: str, sizing: Sizing, load: Callable[[], Picture]) -> Picture:
         """`name` must tell the picture, and the resolution that `sizing` gives, from all others."""

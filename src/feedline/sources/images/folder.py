@@ -1,7 +1,5 @@
 """`ImageFolder`: a subfolder of pictures for each class."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,40 +8,39 @@ import numpy as np
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader
 
+from feedline.decoders.pictures.decoding import MAX_PIXELS, PictureDecoder
 from feedline.protocol import BatchContext, Indices
 from feedline.sources.batch_transforms import refuse_if_lost
-from feedline.sources.images.decoding import MAX_PIXELS
-from feedline.sources.images.pipeline import Shape
 from feedline.sources.images.samples import Samples
-from feedline.sources.images.source import PictureSource
-from feedline.sources.listing import some_of
+from feedline.sources.images.source import PictureReader, PictureSource
+from feedline.sources.layout import Layout
 from feedline.sources.source import Transform
-
-
-def _is_litter(folder: str) -> bool:
-    # macOS puts the "._" companions of a zip archive's files in the second.
-    return folder.startswith(".") or folder == "__MACOSX"
-
-
-def _raise(error: OSError) -> None:
-    raise error
+from feedline.storage import LocalStorage, listing
 
 
 def _files_under(top: str, extensions: tuple[str, ...]) -> list[str]:
     """In torchvision's order: by the path of the folder, then by name."""
-    folders = []
-    for folder, subfolders, names in os.walk(top, onerror=_raise, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not _is_litter(name)]
-        folders.append((folder, names))
-    paths = []
-    for folder, names in sorted(folders):
-        prefix = os.path.join(folder, "")
-        paths += [
-            prefix + name
-            for name in sorted(names)
-            if name.lower().endswith(extensions) and name[0] != "."
-        ]
+    storage, paths = LocalStorage(), []
+    if (stat := listing.find(storage, top)) and stat.is_folder:
+        for under, names in sorted(listing.walk(storage, top)):
+            prefix = os.path.join(top, under, "")
+            paths += [prefix + name for name in sorted(names) if name.lower().endswith(extensions)]
     return paths
+
+
+def _follower(name: str) -> Any:
+    """An attribute that torchvision derives from `samples` once, and that we keep in step."""
+
+    def get(folder: "ImageFolder") -> Any:
+        return folder._assigned[name][0] if name in folder._assigned else folder._following(name)
+
+    def assign(folder: "ImageFolder", value: Any) -> None:
+        ours = folder._following(name)
+        items = value.tolist() if hasattr(value, "tolist") else value
+        agrees = items is ours or list(items) == list(ours)
+        folder._assigned = folder._assigned | {name: (value, agrees)}
+
+    return property(get, assign)
 
 
 class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
@@ -59,8 +56,8 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         exif_transpose: Turn pictures upright, as their EXIF orientation says.
     """
 
-    samples: Sequence[tuple[str, Any]]
     offers_scaled = True
+    imgs, targets = _follower("imgs"), _follower("targets")
 
     def __init__(
         self,
@@ -84,13 +81,41 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         datasets.ImageFolder.__init__(
             self, root, transform, target_transform, loader, is_valid_file, allow_empty
         )
-        self.samples = self.imgs = Samples(self.samples)
+        self.samples = Samples(self.samples)
         self._set_transforms(transform, batch_transform)
-        self._prepare(Shape(), [False], cache, max_pixels, exif_transpose)
+        storage, decoder = LocalStorage(), PictureDecoder(max_pixels, exif_transpose)
+        self._pictures = PictureReader(Layout(root), [False], storage, decoder, cache, len(self))
+
+    @property
+    def samples(self) -> Sequence[tuple[str, Any]]:
+        """Each sample's path and target. `imgs` and `targets` follow a list that you assign."""
+        return self._listed_samples
+
+    @samples.setter
+    def samples(self, samples: Sequence[tuple[str, Any]]) -> None:
+        self._listed_samples = samples
+        self._listed_targets: list[Any] = []
+        #: What has been assigned to `imgs` and `targets` since, and whether it agrees.
+        self._assigned: dict[str, tuple[Any, bool]] = {}
+
+    def _following(self, name: str) -> Any:
+        if name == "imgs":
+            return self.samples
+        if len(self._listed_targets) != len(self.samples):
+            self._listed_targets = [sample[1] for sample in self.samples]
+        return self._listed_targets
+
+    def _refuse_ignored_assignments(self) -> None:
+        # Scripts assign `samples` before the others or after them, so only a read can object.
+        for name, (_, agrees) in self._assigned.items():
+            if not agrees and type(self).__getitem__ is ImageFolder.__getitem__:
+                raise ValueError(
+                    f"the {name} that were assigned differ from `samples`, which are what is read. "
+                    "Assign the (path, target) pairs to `samples`."
+                )
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
-        with os.scandir(directory) as entries:
-            classes = sorted(e.name for e in entries if e.is_dir() and not _is_litter(e.name))
+        classes = sorted(listing.list_visible(LocalStorage(), os.fspath(directory))[1])
         if not classes:
             raise FileNotFoundError(
                 f"{os.fspath(directory)!r} has no class folders; "
@@ -111,7 +136,7 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         empty = []
         for name in sorted(class_to_idx):
             top = os.path.join(os.path.expanduser(directory), name)
-            paths = _files_under(top, suffixes) if os.path.isdir(top) else []
+            paths = _files_under(top, suffixes)
             if is_valid_file is not None:
                 paths = list(filter(is_valid_file, paths))
             target = class_to_idx[name]
@@ -121,30 +146,35 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
         if empty and not allow_empty:
             wanted = f" that ends in {', '.join(suffixes)}" if extensions else " that is valid"
             raise FileNotFoundError(
-                f"the classes {some_of(empty)} in {os.fspath(directory)!r} have no file{wanted}; "
-                "allow_empty=True accepts that"
+                f"the classes {listing.some_of(empty)} in {os.fspath(directory)!r} have no "
+                f"file{wanted}; allow_empty=True accepts that"
             )
         return samples
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    def _files_of(self, index: int) -> list[str]:
+        return [self.samples[index][0]]
+
     def __getitem__(self, index: int) -> tuple[Any, Any]:
+        self._refuse_ignored_assignments()
         if self.batch_transform is not None:
             refuse_if_lost(self)
         if self.loader is not default_loader:
             return datasets.ImageFolder.__getitem__(self, index)  # type: ignore[no-any-return]
         path, target = self.samples[index]
-        picture = self._reader().sample([path])
+        picture = self._pictures.sample(self.transform, [path])
         return picture, target if self.target_transform is None else self.target_transform(target)
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
+        self._refuse_ignored_assignments()
         if self.loader is not default_loader or self.target_transform is not None:
             return None
         samples = [self.samples[index] for index in indices.tolist()]
         if any(type(target) is not int for _, target in samples):
             return None
-        pictures = self._reader().batch([[path] for path, _ in samples], context)
+        pictures = self._pictures.batch(self.transform, [[path] for path, _ in samples], context)
         if pictures is None:
             return None
         targets = context.empty((len(samples),), np.int64)

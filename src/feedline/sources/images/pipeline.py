@@ -4,8 +4,7 @@ A pipeline is cheap to make and is made for each call, so that a transform which
 edited in place takes effect.
 """
 
-from __future__ import annotations
-
+import functools
 import itertools
 import random
 from collections.abc import Sequence
@@ -16,9 +15,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.randomness.sample import draw_integer
-from feedline.sources.images import geometry
-from feedline.sources.images.conversion import (
+from feedline.decoders.pictures import geometry
+from feedline.decoders.pictures.conversion import (
     FOLDS,
     PILLOW,
     Conversion,
@@ -27,8 +25,12 @@ from feedline.sources.images.conversion import (
     fold,
     rgb_planes,
 )
-from feedline.sources.images.views import MaskView, View
+from feedline.decoders.pictures.views import MaskView, View
+from feedline.randomness.sample import draw_integer
+from feedline.sources.layout import Layout
 from feedline.sources.source import Transform
+
+Sizing = geometry.Resize | geometry.RandomResizedCrop | None
 
 
 def _flatten(transform: Any) -> list[Any]:
@@ -49,28 +51,6 @@ def _finished(value: Any) -> Any:
     return value.to_tensor() if type(value) is Pending else value
 
 
-class Shape:
-    """How fields make a sample: alone (`keys` is None), as a tuple, or as a dict."""
-
-    def __init__(self, keys: Sequence[Any] | None = None, is_dict: bool = False) -> None:
-        self.keys = keys
-        self.is_dict = is_dict
-
-    def join(self, values: Sequence[Any]) -> Any:
-        if self.keys is None:
-            return values[0]
-        return dict(zip(self.keys, values, strict=True)) if self.is_dict else tuple(values)
-
-    def split(self, sample: Any) -> list[Any] | None:
-        """The fields, unless a transform has given the sample another shape."""
-        if self.keys is None:
-            return [sample]
-        if self.is_dict:
-            fits = type(sample) is dict and list(sample) == list(self.keys)
-            return list(sample.values()) if fits else None
-        return list(sample) if type(sample) is tuple and len(sample) == len(self.keys) else None
-
-
 class Fields(list[Any]):
     """A sample's fields, of which the pictures are `Pending`."""
 
@@ -78,8 +58,8 @@ class Fields(list[Any]):
 class Pipeline:
     """The fused head (`steps`, then a conversion), and the stages that follow it."""
 
-    def __init__(self, transform: Transform | None, shape: Shape, has_masks: bool = False) -> None:
-        self._shape = shape
+    def __init__(self, transform: Transform | None, layout: Layout, has_masks: bool) -> None:
+        self._layout = layout
         transforms = [] if transform is None else _flatten(transform)
         self.steps: list[geometry.Step] = []
         self._head_conversions: list[Transform] = []
@@ -94,6 +74,13 @@ class Pipeline:
         ]
         self._tails: dict[tuple[int, type], Conversion | None] = {}
 
+    @functools.cached_property
+    def sizing(self) -> tuple[Sizing, str]:
+        """The step that limits how much of a picture's detail can be seen, if any, and its name."""
+        first = next((step for step in self.steps if not isinstance(step, geometry.Flip)), None)
+        step = first if isinstance(first, (geometry.Resize, geometry.RandomResizedCrop)) else None
+        return step, repr(step)
+
     @property
     def ends_in_conversion(self) -> bool:
         return self._stages[-1][1] if self._stages else self._head is not None
@@ -101,7 +88,7 @@ class Pipeline:
     def _follows(self, transform: Any, form: Form) -> bool:
         """Whether `transform` would treat each picture of the sample alike, and keep its type."""
         is_v2 = isinstance(transform, v2.Transform)
-        if self._shape.keys is None:
+        if self._layout.is_one_leaf:
             return is_v2 or form.kind is not tv_tensors.Image
         # Among several plain tensors, v2 transforms only the first.
         return is_v2 and form.kind is not torch.Tensor
@@ -134,7 +121,7 @@ class Pipeline:
 
     def _convert(self, stage: int, sample: Any) -> Fields | None:
         fields = Fields()
-        for value in self._shape.split(sample) or ():
+        for value in self._layout.split(sample) or ():
             if type(value) is tv_tensors.Mask:
                 fields.append(value)
             elif (found := rgb_planes(value)) and (conversion := self._tail(stage, found[1])):
@@ -170,5 +157,5 @@ class Pipeline:
 
     def finish(self, sample: Any) -> Any:
         if type(sample) is Fields:
-            return self._shape.join([_finished(value) for value in sample])
+            return self._layout.builder(False)([_finished(value) for value in sample])
         return sample

@@ -1,7 +1,5 @@
 """The (path, target) pairs of a folder, in a form that workers share."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any

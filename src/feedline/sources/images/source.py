@@ -1,7 +1,5 @@
 """What both datasets of pictures share: from paths to one sample, or to the rows of a batch."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,130 +9,132 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from feedline.protocol import BatchContext, Scaled
+from feedline.decoders.pictures.conversion import Pending
+from feedline.decoders.pictures.decoding import PictureDecoder
+from feedline.decoders.pictures.views import MaskView, View
+from feedline.protocol import BatchContext, Indices, Scaled
 from feedline.reporting.sizes import parse_bytes
-from feedline.sources import cache_budget
-from feedline.sources.images.cache import PictureCache, sizing_of
-from feedline.sources.images.conversion import Pending
-from feedline.sources.images.decoding import Decoder
-from feedline.sources.images.pipeline import Fields, Pipeline, Shape
-from feedline.sources.images.views import MaskView, View
-from feedline.sources.source import Transformable
+from feedline.sources.images.cache import PictureCache
+from feedline.sources.images.pipeline import Fields, Pipeline
+from feedline.sources.layout import Layout
+from feedline.sources.source import Transform, Transformable
+from feedline.storage import Storage, budget
 
-Column = NDArray[Any] | Scaled
+Output = NDArray[Any] | Scaled
 
 
 class PictureSource(Transformable):
-    # No `__getitems__`: it would bypass wrappers that forward attributes to torchvision's datasets.
+    """A dataset whose samples are files of pictures and masks."""
 
-    def _prepare(
-        self,
-        shape: Shape,
-        masks: Sequence[bool],
-        cache: bool | int | str,
-        max_pixels: int,
-        exif_transpose: bool,
-    ) -> None:
-        """Call this once the files are listed. `masks` says of each field whether it is one."""
-        self._shape = shape
-        self._masks = masks
-        self._decoder = Decoder(max_pixels, exif_transpose)
-        self._cache_limit = 0
-        if cache is True:
-            self._cache_limit = cache_budget.default_limit()
-        elif cache:
-            self._cache_limit = parse_bytes(cache, "cache")
-        self.clear_cache()
+    # No `__getitems__`: it would bypass wrappers that forward attributes to torchvision's datasets.
+    _pictures: "PictureReader"
+
+    def _files_of(self, index: int) -> list[str]:
+        raise NotImplementedError
 
     def clear_cache(self) -> None:
         """Start with an empty cache. Workers that are already running keep the old one."""
-        count = len(self) * len(self._masks)
-        self._cache = PictureCache(count, self._cache_limit) if self._cache_limit else None
+        self._pictures.clear_cache(len(self))
 
-    def _reader(self) -> Reader:
-        pipeline = Pipeline(self.transform, self._shape, any(self._masks))
-        return Reader(pipeline, self._shape, self._masks, self._decoder, self._cache)
+    @property
+    def _wants_prefetch(self) -> bool:
+        return self._pictures.cache is None and self._pictures.storage.is_slow
+
+    def prefetch(self, indices: Indices) -> None:
+        if self._wants_prefetch:
+            paths = [path for index in indices.tolist() for path in self._files_of(index)]
+            self._pictures.storage.prefetch_files(paths)
 
 
-class Reader:
-    """Reads samples under the transform as it is now."""
+class PictureReader:
+    """Reads, decodes and transforms samples, given a file for each leaf of the layout."""
 
     def __init__(
         self,
-        pipeline: Pipeline,
-        shape: Shape,
-        masks: Sequence[bool],
-        decoder: Decoder,
-        cache: PictureCache | None,
+        layout: Layout,
+        is_mask: Sequence[bool],
+        storage: Storage,
+        decoder: PictureDecoder,
+        cache: bool | int | str,
+        length: int,
     ) -> None:
-        self._pipeline = pipeline
-        self._shape = shape
-        self._masks = masks
-        self._decoder = decoder
-        self._cache = cache
-        self._sizing = sizing_of(pipeline.steps) if cache else None
-        self._resolution = repr(self._sizing)
+        self.layout, self._is_mask, self.storage, self._decoder = layout, is_mask, storage, decoder
+        self._limit = 0
+        if cache:
+            self._limit = budget.default_limit() if cache is True else parse_bytes(cache, "cache")
+        self.clear_cache(length)
 
-    def _open(self, path: str, is_mask: bool) -> View | MaskView:
-        decoder, cache = self._decoder, self._cache
-        if cache is None:
-            return MaskView(decoder.mask(path)) if is_mask else View(decoder.picture(path))
+    def clear_cache(self, length: int) -> None:
+        self.cache = PictureCache(length * len(self._is_mask), self._limit) if self._limit else None
+
+    def _decode(self, path: str, is_mask: bool) -> Any:
+        data = self.storage.read_files((path,))[0].tobytes()
+        return self._decoder.mask(data, path) if is_mask else self._decoder.picture(data, path)
+
+    def _view(self, pipeline: Pipeline, path: str, is_mask: bool) -> View | MaskView:
+        if self.cache is None:
+            return (MaskView if is_mask else View)(self._decode(path, is_mask))
         if is_mask:
-            return MaskView(cache.mask(f"mask {path}", lambda: decoder.mask(path)))
-        name = f"{self._resolution} {path}"
-        return View(cache.picture(name, self._sizing, lambda: decoder.picture(path)))
+            return MaskView(self.cache.mask(f"mask {path}", lambda: self._decode(path, True)))
+        sizing, resolution = pipeline.sizing
+        name = f"{resolution} {path}"
+        return View(self.cache.picture(name, sizing, lambda: self._decode(path, False)))
 
-    def _read(self, paths: Sequence[str]) -> Any:
-        views = list(map(self._open, map(os.fspath, paths), self._masks))
+    def _read(self, pipeline: Pipeline, paths: Sequence[str]) -> Any:
+        files = zip(map(os.fspath, paths), self._is_mask, strict=True)
+        views = [self._view(pipeline, path, is_mask) for path, is_mask in files]
         try:
-            fields = self._pipeline.cut(views)
+            fields = pipeline.cut(views)
         except ValueError as error:
             raise ValueError(f"{_quoted(paths)}: {error}") from error
-        return self._pipeline.run_stages(fields)
+        return pipeline.run_stages(fields)
 
-    def sample(self, paths: Sequence[str]) -> Any:
-        return self._pipeline.finish(self._read(paths))
+    def sample(self, transform: Transform | None, paths: Sequence[str]) -> Any:
+        pipeline = Pipeline(transform, self.layout, any(self._is_mask))
+        return pipeline.finish(self._read(pipeline, paths))
 
-    def batch(self, paths: Sequence[Sequence[str]], context: BatchContext) -> Any:
+    def batch(
+        self, transform: Transform | None, paths: Sequence[Sequence[str]], context: BatchContext
+    ) -> Any:
         """The collated samples, or None if the last transform is not a conversion of ours."""
-        if not paths or not self._pipeline.ends_in_conversion:
+        pipeline = Pipeline(transform, self.layout, any(self._is_mask))
+        if not paths or not pipeline.ends_in_conversion:
             return None
-        columns: list[Column] = []
+        outputs: list[Output] = []
         misfits: dict[int, Any] = {}
         for row in context.rows(len(paths)):
-            sample = self._read(paths[row])
-            layout = list(map(_layout, sample)) if type(sample) is Fields else None
-            if row == 0 and layout:
-                expected = layout
-                columns = [_column(value, len(paths), context) for value in sample]
-            if columns and layout == expected:
-                for column, value in zip(columns, sample, strict=True):
-                    _write(value, column, row)
+            sample = self._read(pipeline, paths[row])
+            kinds = list(map(_kind, sample)) if type(sample) is Fields else None
+            if row == 0 and kinds:
+                expected = kinds
+                outputs = [_output(value, len(paths), context) for value in sample]
+            if outputs and kinds == expected:
+                for output, value in zip(outputs, sample, strict=True):
+                    _write(value, output, row)
             else:
-                misfits[row] = self._pipeline.finish(sample)
+                misfits[row] = pipeline.finish(sample)
         if misfits:
-            return self._collate(columns, misfits, paths)
-        batch = self._shape.join(columns)
-        return list(batch) if type(batch) is tuple else batch
+            return self._collate(outputs, misfits, paths)
+        return self.layout.builder(True)(outputs)
 
     def _collate(
-        self,
-        columns: list[Column],
-        misfits: dict[int, Any],
-        paths: Sequence[Sequence[str]],
+        self, outputs: list[Output], misfits: dict[int, Any], paths: Sequence[Sequence[str]]
     ) -> Any:
-        """For samples that a user's transform left in another form, or of unequal sizes."""
+        """For samples that a user's transform left in another form, or of unequal kinds."""
+        join = self.layout.builder(False)
         samples = [
-            misfits[row]
-            if row in misfits
-            else self._shape.join([_finished_row(column, row) for column in columns])
+            misfits[row] if row in misfits else join([_finished_row(out, row) for out in outputs])
             for row in range(len(paths))
         ]
-        try:
+        if not outputs:
             return default_collate(samples)
+        fields: list[Any] = list(map(self.layout.split, samples))
+        try:
+            if not all(one and all(map(torch.is_tensor, one)) for one in fields):
+                return default_collate(samples)
+            # In a worker `default_collate` would cast a 16-bit mask down to an 8-bit first one.
+            return self.layout.builder(True)(list(map(torch.stack, zip(*fields, strict=True))))
         except RuntimeError as error:
-            if not columns:
-                raise
             raise RuntimeError(
                 f"{_quoted(paths[0])} and {_quoted(paths[min(misfits)])} do not fit in one "
                 f"batch; resize or crop them, or pass a collate_fn ({error})"
@@ -145,7 +145,7 @@ def _quoted(paths: Sequence[str]) -> str:
     return " with ".join(repr(os.fspath(path)) for path in paths)
 
 
-def _layout(value: Any) -> tuple[tuple[int, ...], Any, bool]:
+def _kind(value: Any) -> tuple[tuple[int, ...], Any, bool]:
     """The shape and dtype of a finished field, and whether it is a picture."""
     if type(value) is Pending:
         return value.planes.shape, value.conversion.dtype, True
@@ -157,26 +157,26 @@ def _array(mask: torch.Tensor) -> NDArray[Any]:
     return mask.as_subclass(torch.Tensor).numpy()
 
 
-def _column(first: Any, count: int, context: BatchContext) -> Column:
-    shape, dtype, is_picture = _layout(first)
+def _output(first: Any, count: int, context: BatchContext) -> Output:
+    shape, dtype, is_picture = _kind(first)
     if context.accepts_scaled and is_picture and first.conversion.scale is not None:
         scale, shift = (context.empty((count, 3, 1, 1), dtype) for _ in range(2))
         return Scaled(context.empty((count, *shape), np.uint8), scale, shift)
     return context.empty((count, *shape), dtype)
 
 
-def _write(value: Any, column: Column, row: int) -> None:
-    if isinstance(column, Scaled):
+def _write(value: Any, output: Output, row: int) -> None:
+    if isinstance(output, Scaled):
         shift = value.conversion.shift
-        column.values[row], column.scale[row] = value.planes, value.conversion.scale
-        column.shift[row] = 0 if shift is None else shift
+        output.values[row], output.scale[row] = value.planes, value.conversion.scale
+        output.shift[row] = 0 if shift is None else shift
     elif type(value) is Pending:
-        value.conversion.write(value.planes, column[row])
+        value.conversion.write(value.planes, output[row])
     else:
-        np.copyto(column[row], _array(value))
+        np.copyto(output[row], _array(value))
 
 
-def _finished_row(column: Column, row: int) -> torch.Tensor:
-    if isinstance(column, Scaled):
-        return torch.from_numpy(column.values[row] * column.scale[row] + column.shift[row])
-    return torch.from_numpy(column[row])
+def _finished_row(output: Output, row: int) -> torch.Tensor:
+    if isinstance(output, Scaled):
+        return torch.from_numpy(output.values[row] * output.scale[row] + output.shift[row])
+    return torch.from_numpy(output[row])

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch.utils.data import Subset
 
 from feedline.protocol import BatchContext, Indices
 from feedline.randomness.generators import mix
 from feedline.randomness.sample import draw_integer
 from feedline.sources.arrays import ArrayDataset
-from feedline.sources.column import Blocks, Column
-from feedline.sources.runs import Shape
+from feedline.sources.columns.column import Blocks, Column
+from feedline.sources.columns.runs import Shape
+from feedline.sources.containers import tree
 from feedline.sources.source import FieldSource, Source, Transform
 from feedline.sources.windows import sequences
 from feedline.sources.windows.grid import WindowGrid
@@ -60,6 +60,7 @@ class Windows(FieldSource):
             raise ValueError("count is the number of random windows, so it needs random=True")
         cut = _choose(source, fields)
         true_lengths = None if lengths is None else _integers(lengths)
+        is_guess = axis is None and chosen_rows is None and lengths is None
         if axis is None:
             end_to_end = true_lengths is not None and true_lengths.sum() == len(source)
             hint = true_lengths if chosen_rows is None or end_to_end else None
@@ -82,11 +83,11 @@ class Windows(FieldSource):
                 len(source), extents, true_lengths, chosen_rows
             )
         self._grid = WindowGrid(rows, extents, size, steps, across_rows)
-        if not self._grid.count:
+        if not self._grid.count and is_guess and axis:
             raise ValueError(
                 f"no window of length {length} fits: along axis {axis} of {cut[0].name}, the "
-                f"longest sequence has {extents.max(axis=0, initial=0).tolist()} steps"
-                + (". Pass axis=0 for windows that run across samples." if axis else "")
+                f"longest sequence has {extents.max(axis=0, initial=0).tolist()} steps. Pass "
+                "axis=0 for windows that run across samples, or axis=1 to accept having none."
             )
         if (unfit := int((extents < size).any(axis=1).sum())) > len(extents) / 2:
             message = "Feedline: %d of %d sequences are too short for a window of %s, and go unused"
@@ -102,6 +103,7 @@ class Windows(FieldSource):
                 _CutColumn(c, total, axes[c], size) if c in axes else _WholeColumn(c, total)
                 for c in source._columns
             ],
+            source._storage,
         )
 
     @property
@@ -115,6 +117,10 @@ class Windows(FieldSource):
     def blocks(self) -> Blocks | None:
         blocks = self._source.blocks()
         return None if blocks is None else blocks._replace(ends=self._grid.block_ends(blocks.ends))
+
+    def _prefetch(self, indices: Indices) -> None:
+        if not self._random:  # Else the offsets are not drawn yet.
+            super()._prefetch(self._grid.places(indices))
 
     def _raw_batch(self, indices: Indices, context: BatchContext) -> Any:
         if not self._batchable:
@@ -138,7 +144,7 @@ class Windows(FieldSource):
 
 
 class _CutColumn(Column):
-    """Takes the grid's places for indices, as `_WholeColumn` does."""
+    """A field's windows. Its indices are the grid's places, and its boxes are the source's."""
 
     def __init__(self, column: Column, total: int, axis: int, length: Shape) -> None:
         size = [1, *column.shape]
@@ -147,12 +153,18 @@ class _CutColumn(Column):
         self._column, self._size = column, tuple(size)
         self._axes = slice(axis, axis + len(length))
 
-    def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
+    def _boxes_of(self, indices: Indices) -> tuple[Indices, Shape]:
         corners = indices[:, : len(self._size)]
         if len(self._size) > 1:
             corners = np.zeros((len(indices), len(self._size)), np.int64)
             corners[:, 0], corners[:, self._axes] = indices[:, 0], indices[:, 1:]
-        self._column.read_boxes(corners, self._size, out)
+        return corners, self._size
+
+    def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
+        self._column.read_boxes(corners, size, out)
+
+    def prefetch_boxes(self, corners: Indices, size: Shape) -> None:
+        self._column.prefetch_boxes(corners, size)
 
     def row(self, index: Any) -> Any:
         corner = [index[0]] + [0] * (len(self._size) - 1)
@@ -161,6 +173,8 @@ class _CutColumn(Column):
 
 
 class _WholeColumn(Column):
+    """A field that is not cut: for each of the grid's places, the row where the window begins."""
+
     def __init__(self, column: Column, total: int) -> None:
         super().__init__(column.name, total, column.shape, column.dtype)
         self._column, self.is_text = column, column.is_text
@@ -168,6 +182,9 @@ class _WholeColumn(Column):
     @property
     def batchable(self) -> bool:
         return self._column.batchable
+
+    def prefetch(self, indices: Indices) -> None:
+        self._column.prefetch(indices[:, 0])
 
     def batch(self, indices: Indices, context: BatchContext) -> Any:
         return self._column.batch(indices[:, 0].copy(), context)
@@ -181,10 +198,8 @@ class _WholeColumn(Column):
 
 def _unwrap(source: Any) -> tuple[FieldSource, Indices | None]:
     """The dataset that has the data, and the rows that `Subset`s choose from it."""
-    if type(source) is Subset:
-        inner, rows = _unwrap(source.dataset)
-        every_row = np.arange(len(inner)) if rows is None else rows
-        return inner, every_row[np.asarray(source.indices, np.int64)]
+    [(inner, places, rows), *_] = tree(source).select()
+    source = inner if places is None else source  # Only a ConcatDataset moves samples about.
     if not isinstance(source, torch.utils.data.Dataset):
         source = ArrayDataset(source)
     kind = type(source)
@@ -198,7 +213,7 @@ def _unwrap(source: Any) -> tuple[FieldSource, Indices | None]:
             "Windows reads only the slice, so it cannot run the source's transforms or its own "
             "__getitem__. Give the transforms to Windows."
         )
-    return source, None
+    return source, rows
 
 
 def _positive(name: str, given: Any) -> Shape:

@@ -1,14 +1,12 @@
 """Numbers the windows of some sequences, with memory for each sequence but not for each window."""
 
-from __future__ import annotations
-
 import bisect
 import math
 
 import numpy as np
 
 from feedline.protocol import Indices
-from feedline.sources.runs import Shape
+from feedline.sources.columns.runs import Shape
 
 
 class WindowGrid:

@@ -1,11 +1,9 @@
 """Finds the sequences that windows are cut from: their axes, rows and extents."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from feedline.protocol import Indices
-from feedline.sources.column import Column
+from feedline.sources.columns.column import Column
 
 
 def infer_axis(cut: list[Column], rank: int, lengths: Indices | None, chosen: bool) -> int:

@@ -1,7 +1,5 @@
 """A column is one field of all samples: an array with a row per sample, wherever it is stored."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.protocol import BatchContext, Indices
-from feedline.sources.runs import Shape
+from feedline.sources.columns.runs import Shape
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -32,7 +30,7 @@ class Blocks(NamedTuple):
 
 
 class Column:
-    """Subclasses implement `read_boxes`, and whichever other reads they can do faster."""
+    """One field of a dataset. Subclasses implement `read_boxes`, and other reads to be faster."""
 
     #: Whether it holds data, which `Windows` can cut, and not a fact about each sample.
     has_data = True
@@ -58,10 +56,20 @@ class Column:
         """
         raise NotImplementedError
 
-    def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
+    def prefetch_boxes(self, corners: Indices, size: Shape) -> None:
+        """Have the storage fetch what `read_boxes` will ask it for."""
+
+    def _boxes_of(self, indices: Indices) -> tuple[Indices, Shape]:
         corners = np.zeros((len(indices), 1 + len(self.shape)), np.int64)
         corners[:, 0] = indices
-        self.read_boxes(corners, (1, *self.shape), out)
+        return corners, (1, *self.shape)
+
+    def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
+        self.read_boxes(*self._boxes_of(indices), out)
+
+    def prefetch(self, indices: Indices) -> None:
+        if self.has_data and self.row_bytes:
+            self.prefetch_boxes(*self._boxes_of(indices))
 
     def batch(self, indices: Indices, context: BatchContext) -> Any:
         if self.is_text:
@@ -96,6 +104,7 @@ class Column:
         return np.array([self.length])
 
     def blocks(self) -> Blocks | None:
+        """The rows that are decoded together, if any are."""
         return None
 
 
@@ -110,6 +119,8 @@ def stack_shapes(shapes: Sequence[Shape], column: str, name_of: Any) -> Indices:
 
 
 class IndexColumn(Column):
+    """Each sample's index."""
+
     has_data = False
 
     def __init__(self, name: str, length: int) -> None:
@@ -134,8 +145,11 @@ class PathColumn(Column):
         self, name: str, prefix: str, files: Sequence[str], ends: Indices | None = None
     ) -> None:
         super().__init__(name, len(files) if ends is None else int(ends[-1]), (), np.dtype(str))
-        self._prefix, self._files, self._ends = prefix, files, ends
+        self.prefix, self.files, self._ends = prefix, files, ends
 
     def rows(self, indices: Indices) -> list[Any]:
         owners = indices if self._ends is None else self._ends.searchsorted(indices, "right")
-        return [self._prefix + self._files[owner] for owner in owners.tolist()]
+        return [self.prefix + self.files[owner] for owner in owners.tolist()]
+
+    def row(self, index: Any) -> Any:
+        return self.prefix + self.files[index] if self._ends is None else super().row(index)

@@ -5,10 +5,10 @@ that a sample is one copy. Where a slab exceeds the cache, or only a patch of on
 block is a single chunk.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
+import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,19 +18,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.protocol import Indices
-from feedline.sources.column import Blocks
-from feedline.sources.file_columns import MultiFileColumn
-from feedline.sources.runs import Shape, c_strides, copy_runs, split_into_runs
-from feedline.sources.store import ByteRing
+from feedline.sources.columns.column import Blocks
+from feedline.sources.columns.files import MultiFileColumn
+from feedline.sources.columns.runs import Shape, byte_rows, c_strides, run_offsets
+from feedline.storage import budget
+from feedline.storage.stores import ByteRing
+from feedline.system.mapped import plain_copy
 
 # A worker decodes a slab in its own memory, so only a few may work on larger ones at a time.
 _LARGE_SLAB_BYTES = 256 << 20
 _ENTRY_OVERHEAD_BYTES = 32
+_COMMON_RING_KEYS = 1 << 24
 
 Slices = tuple[slice, ...]
 
 
 class _Block(NamedTuple):
+    """A block that some boxes need."""
+
     key: int
     owner: int
     corner: Shape
@@ -44,7 +49,7 @@ class _Block(NamedTuple):
 
 
 class ChunkedColumn(MultiFileColumn):
-    """Subclasses implement `_load`. The dataset calls `use_cache` before any read."""
+    """A column stored in chunks. Subclasses implement `_load`, and datasets call `give_cache`."""
 
     def __init__(
         self, name: str, lengths: Sequence[int], shape: Shape, dtype: np.dtype[Any], chunks: Shape
@@ -106,7 +111,7 @@ class ChunkedColumn(MultiFileColumn):
             loaded = out if len(left) == len(out) else np.empty((len(left), *size), self.dtype)
             self._load_rows(owners, rows, loaded)
             keys = self._first_slabs.take(owners) + rows + self._first_key
-            self._ring.put_rows(keys, loaded.reshape(len(left), -1).view(np.uint8))
+            self._ring.put(keys, byte_rows(loaded, len(left)))
             if loaded is not out:
                 out[left] = loaded
         elif len(left):
@@ -124,6 +129,13 @@ class ChunkedColumn(MultiFileColumn):
         starts = corners.dot(self._slab_strides) + (within - corners[:, 0]) * self.row_bytes
         return slabs + self._first_slabs.take(owners), within, starts
 
+    def _slabs_to_load(self, corners: Indices, size: Shape) -> Indices:
+        """The slabs in which the boxes begin, if all of each will be decoded and is not cached."""
+        slabs: Indices = np.unique(self._in_slabs(*self._locate(corners[:, 0]), corners)[0])
+        wanted = size[1:] == self.shape or self._slabs_for_boxes
+        ring = self._ring
+        return slabs.compress(wanted & ~ring.valid(ring.tickets(slabs + self._first_key)))
+
     def _copy_from_slabs(
         self, owners: Indices, rows: Indices, corners: Indices, size: Shape, out: NDArray[Any]
     ) -> NDArray[np.bool_]:
@@ -136,7 +148,8 @@ class ChunkedColumn(MultiFileColumn):
             tickets[crossing] = starts[crossing] = 0
         if ring.valid(tickets.max()):  # The other boxes get rubbish, which is replaced later.
             starts += ring.offsets(tickets)
-            copy_runs(ring.memory, *split_into_runs(starts, size, self._slab_strides, out))
+            offsets = run_offsets(starts, size, self._slab_strides, out.itemsize)
+            plain_copy(ring.memory, offsets, byte_rows(out, len(offsets)))
         return ring.valid(tickets)  # type: ignore[no-any-return]
 
     def _split(self, boxes: list[tuple[int, list[int], NDArray[Any]]], slabs: bool) -> list[_Block]:
@@ -151,16 +164,13 @@ class ChunkedColumn(MultiFileColumn):
         for (owner, place), wanted in parts.items():
             key = self._first_slabs.item(owner) + place[0]
             if not slabs:
-                key = self._slab_count + self._chunk_number(owner, place)
+                in_slab = sum(map(operator.mul, place[1:], self._grid_strides[1:]))
+                key = self._slab_count + key * self._chunks_per_slab + in_slab
             start = tuple(number * step for number, step in zip(place, steps, strict=True))
             extents = (self._lengths.item(owner), *self.shape)
             shape = tuple(map(lambda n, at, end: min(n, end - at), steps, start, extents))
             blocks.append(_Block(self._first_key + key, owner, start, shape, wanted))
         return blocks
-
-    def _chunk_number(self, owner: int, place: Sequence[int]) -> int:
-        first: int = self._first_slabs.item(owner) * self._chunks_per_slab
-        return first + sum(n * stride for n, stride in zip(place, self._grid_strides, strict=True))
 
     def _serve(self, block: _Block, wait: bool) -> bool:
         """Fill the boxes' parts from the block. False if another is decoding it just now."""
@@ -174,7 +184,7 @@ class ChunkedColumn(MultiFileColumn):
             if granted and not self._serve_from_cache(block):
                 data = np.empty(block.shape, self.dtype)
                 self._load(block.owner, block.corner, data)
-                ring.put(block.key, data.reshape(-1).view(np.uint8))
+                ring.put(np.array([block.key]), byte_rows(data, 1))
                 block.hand_out(data)
         return granted
 
@@ -194,3 +204,31 @@ def _overlaps(start: int, extent: int, step: int) -> list[tuple[int, slice, slic
         low, high = max(start, origin), min(start + extent, origin + step)
         found.append((number, slice(low - start, high - start), slice(low - origin, high - origin)))
     return found
+
+
+_common: weakref.WeakValueDictionary[None, ByteRing] = weakref.WeakValueDictionary()
+
+
+def give_cache(columns: Sequence[ChunkedColumn], limit: int | None) -> None:
+    """Give a dataset's columns room for all their blocks, or as much as its own limit allows.
+
+    Datasets that have no limit and exceed the memory budget take turns in one common ring.
+    """
+    if not columns:
+        return
+    needed, keys = sum(c.cache_bytes for c in columns), sum(c.key_count for c in columns)
+    if limit is not None or needed <= budget.next_share():
+        ring, first_key = ByteRing(keys, min(needed, limit or needed)), 0
+    else:
+        ring, first_key = _keys_in_common_ring(keys)
+    budget.promise(ring, ring.limit)
+    for column in columns:
+        column.use_cache(ring, first_key, holds_everything=needed <= ring.limit)
+        first_key += column.key_count
+
+
+def _keys_in_common_ring(keys: int) -> tuple[ByteRing, int]:
+    ring = _common.get(None)
+    while ring is None or (first_key := ring.take_keys(keys)) is None:
+        ring = _common[None] = ByteRing(max(keys, _COMMON_RING_KEYS), budget.default_limit())
+    return ring, first_key

@@ -1,7 +1,5 @@
 """Pictures and masks that can be cropped, resized, flipped and padded, in place."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -11,20 +9,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 
-from feedline.sources.images.picture import Decoded, InPillow, Picture, Pixels, to_pillow
-from feedline.sources.images.resampling import FILTER_REACH, resample
+from feedline.decoders.pictures.picture import (
+    ORIENTATIONS,
+    Decoded,
+    InPillow,
+    Picture,
+    Pixels,
+    to_pillow,
+)
+from feedline.decoders.pictures.resampling import FILTER_REACH, resample
 
-# For each EXIF orientation: flip x, flip y, and then transpose.
-_ORIENTATIONS = {
-    1: (False, False, False),
-    2: (True, False, False),
-    3: (True, True, False),
-    4: (False, True, False),
-    5: (False, False, True),
-    6: (False, True, True),
-    7: (True, True, True),
-    8: (True, False, True),
-}
 # Edges are rounded to this many parts of a pixel, so that sums of them are exact.
 _SUBPIXELS = 4096
 
@@ -90,7 +84,7 @@ class View:
 
     def __init__(self, picture: Picture) -> None:
         self._original = picture
-        flip_x, flip_y, self._transposed = _ORIENTATIONS[picture.orientation]
+        flip_x, flip_y, self._transposed = ORIENTATIONS[picture.orientation]
         self._show(picture, flip_x, flip_y)
 
     def _show(self, picture: Picture, flip_x: bool, flip_y: bool) -> None:

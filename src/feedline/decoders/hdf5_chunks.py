@@ -1,7 +1,5 @@
 """Undoes HDF5's built-in filters: shuffle, gzip and fletcher32."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import imagecodecs
@@ -13,31 +11,27 @@ SHUFFLE, DEFLATE, FLETCHER32 = 2, 1, 3
 _CHECKSUM_BYTES = 4
 
 
-class CorruptChunk(Exception):
-    pass
-
-
 def can_decode(filters: tuple[int, ...]) -> bool:
     return filters == tuple(known for known in (SHUFFLE, DEFLATE, FLETCHER32) if known in filters)
 
 
-def decode(data: Any, filters: tuple[int, ...], skipped: int, out: NDArray[np.uint8]) -> None:
+def decode(filters: tuple[int, ...], data: Any, skipped: int, out: NDArray[np.uint8]) -> None:
     """Fill `out`, which has a row of bytes for each element. `skipped` is the chunk's mask."""
     if skipped:
         filters = tuple(number for bit, number in enumerate(filters) if not skipped >> bit & 1)
     if FLETCHER32 in filters:
         data, stored = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
         if not data or imagecodecs.h5checksum_fletcher32(data) != int.from_bytes(stored, "little"):
-            raise CorruptChunk("its fletcher32 checksum does not match")
+            raise ValueError("its fletcher32 checksum does not match")
     shuffled = SHUFFLE in filters and out.shape[1] > 1
     if DEFLATE in filters:
         target: Any = np.empty(out.size, np.uint8) if shuffled else out.reshape(-1)
         try:
             data = imagecodecs.deflate_decode(data, out=target)
         except imagecodecs.DeflateError as error:
-            raise CorruptChunk(f"gzip cannot unpack it ({error})") from None
+            raise ValueError(f"gzip cannot unpack it ({error})") from None
     if len(data) != out.size:
-        raise CorruptChunk(f"it holds {len(data):,} bytes, not {out.size:,}")
+        raise ValueError(f"it holds {len(data):,} bytes, not {out.size:,}")
     if shuffled:
         # A plane at a time keeps NumPy's inner loop long.
         for byte, plane in enumerate(np.frombuffer(data, np.uint8).reshape(out.shape[::-1])):

@@ -1,17 +1,25 @@
 """JPEG, decoded no larger and no further down than its reader needs."""
 
-from __future__ import annotations
-
 import io
-from collections.abc import Callable
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from feedline.sources.images.jpeg_header import Header
-from feedline.sources.images.picture import Info, Picture, Pixels, Raster, from_pillow, unreadable
+from feedline.decoders.pictures.jpeg_header import Header
+from feedline.decoders.pictures.picture import (
+    Info,
+    Picture,
+    Pixels,
+    Raster,
+    from_pillow,
+    unreadable,
+)
+from feedline.storage.stores import HashSet
+
+START = b"\xff\xd8\xff"
 
 # Each reduction, and the shrinking that allows it. The margin leaves the last step to a proper
 # filter: without it, detailed photographs differ from Pillow's by a mean of up to 5/255.
@@ -21,18 +29,16 @@ _REDUCTIONS = ((8, 20), (4, 8), (2, 3.5))
 _NARROWEST_REDUCED = 64
 # Chroma is interpolated between rows, so the last decoded rows differ from a whole picture's.
 _SPARE_ROWS = 4
+# Remembering a smaller file costs more than skipping a part of it saves.
+_SMALLEST_REMEMBERED_BYTES = 10_000
 
 
 class Jpeg(Picture):
-    """Much damage shows only at the end of the data, so only an `intact` file is cut short."""
+    """A JPEG file. Much damage shows only at its end, so only an intact one is cut short."""
 
-    #: Whether these very bytes were once decoded to their end without a warning.
-    intact = False
-    #: Called when that has happened, and stopping early would have saved time.
-    on_intact: Callable[[], object] | None = None
-
-    def __init__(self, path: str, data: bytes) -> None:
-        self._path = path
+    def __init__(self, data: bytes, name: str, intact: HashSet) -> None:
+        """`intact` has a hash of each file that was once decoded to its end without a warning."""
+        self._name, self._intact = name, intact
         self._header = header = Header(data)
         self._data, self._height_at = header.data, header.height_at
         try:
@@ -45,7 +51,7 @@ class Jpeg(Picture):
         try:
             return JpegImageFile(io.BytesIO(self._data))
         except (OSError, SyntaxError, ValueError) as error:
-            raise unreadable(self._path, f"its JPEG header is damaged ({error})") from error
+            raise unreadable(self._name, f"its JPEG header is damaged ({error})") from error
 
     def apply_orientation(self) -> None:
         orientation = self._in_pillow().getexif().get(ExifTags.Base.Orientation, 1)
@@ -75,7 +81,10 @@ class Jpeg(Picture):
         """None leaves the verdict to Pillow, which accepts harmless departures from the format."""
         data = self._data
         rows = int(bottom) + (1 + _SPARE_ROWS) * reduction
-        if self.intact and self._height_at and rows < self.height:
+        key = 0
+        if self._height_at and rows < self.height and len(data) >= _SMALLEST_REMEMBERED_BYTES:
+            key = len(data) % (1 << 31) << 32 | imagecodecs.deflate_crc32(data)
+        if self._height_at and key and key in self._intact:
             # The decoder has no crop of its own, but it stops at the height in the header.
             data = bytearray(data)
             data[self._height_at : self._height_at + 2] = rows.to_bytes(2, "big")
@@ -94,8 +103,8 @@ class Jpeg(Picture):
         except ValueError as error:
             self._refuse_damage(error)
             return None
-        if self.on_intact is not None and rows < self.height:
-            self.on_intact()
+        if key and data is self._data:
+            self._intact.add(key)
         if is_cmyk:  # Pillow takes all CMYK to be inverted, as Photoshop writes it.
             inks = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes(), "raw", "CMYK;I")
             return from_pillow(inks)
@@ -111,7 +120,7 @@ class Jpeg(Picture):
 
     def _refuse_damage(self, warning: ValueError) -> None:
         if self._header.is_damage(str(warning)):
-            raise unreadable(self._path, f"it is truncated or corrupt ({warning})") from None
+            raise unreadable(self._name, f"it is truncated or corrupt ({warning})") from None
 
     def _decode_in_pillow(self, reduction: int) -> Pixels:
         image = self._in_pillow()
@@ -119,4 +128,4 @@ class Jpeg(Picture):
         try:
             return from_pillow(image)
         except (OSError, ValueError) as error:
-            raise unreadable(self._path, f"it is truncated or corrupt ({error})") from error
+            raise unreadable(self._name, f"it is truncated or corrupt ({error})") from error

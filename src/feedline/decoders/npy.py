@@ -1,17 +1,13 @@
 """The header of an .npy file, in versions 1 to 3, as `numpy.lib.format` describes it."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import math
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-
-from feedline.sources.runs import Shape, c_strides
-from feedline.system.files import read_parts
 
 _MAGIC = b"\x93NUMPY"
 _USUAL_READ_BYTES = 256
@@ -25,58 +21,53 @@ _PYTHON_2_LONG = re.compile(r"(?<=\d)L(?=[,)])")
 
 
 class Header(NamedTuple):
-    shape: Shape
+    """What an .npy file says about its array."""
+
+    shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    fortran_order: bool
+    order: Literal["C", "F"]
     #: The header's own bytes, which the data follows.
     raw: bytes
-    data_bytes: int
-
-    @property
-    def strides(self) -> Shape:
-        if self.fortran_order:
-            return c_strides(self.shape[::-1], self.dtype.itemsize)[::-1]
-        return c_strides(self.shape, self.dtype.itemsize)
+    #: Of the header and the data together.
+    file_bytes: int
 
 
-def read_header(fd: int, file_size: int, path: str) -> Header:
-    """Raises `ValueError` unless the file holds all of an array that needs no unpickling."""
-    raw = _read_start(fd, _USUAL_READ_BYTES)
+def parse_header(start: Callable[[int], bytes], file_size: int, name: str) -> Header:
+    """Raises `ValueError` unless the file holds all of an array that needs no unpickling.
+
+    `start(n)` gives the file's first n bytes.
+    """
+    raw = start(_USUAL_READ_BYTES)
     if raw[:6] != _MAGIC or len(raw) < 10:
         cause = "is empty" if not raw else "does not begin as an .npy file does"
         if raw.startswith(b"PK"):
             cause = "is an .npz archive; save each of its arrays with `np.save`"
-        raise ValueError(f"{path!r} {cause}")
+        raise ValueError(f"{name!r} {cause}")
     if raw[6] not in (1, 2, 3):
-        raise ValueError(f"{path!r} has the unknown .npy version {raw[6]}.{raw[7]}")
+        raise ValueError(f"{name!r} has the unknown .npy version {raw[6]}.{raw[7]}")
     text_start = 10 if raw[6] == 1 else 12
     end = text_start + int.from_bytes(raw[8:text_start], "little")
-    if end > min(file_size, _MOST_HEADER_BYTES):
+    if end > file_size or end > _MOST_HEADER_BYTES:
         cause = "is truncated" if end > file_size else "has too long a header"
-        raise ValueError(f"{path!r} {cause}: its header claims {end:,} bytes for itself")
+        raise ValueError(f"{name!r} {cause}: its header claims {end:,} bytes for itself")
     try:
-        header = _parse(raw[:end] if end <= len(raw) else _read_start(fd, end), text_start)
+        header = _parse(raw[:end] if end <= len(raw) else start(end), text_start)
     except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
-        raise ValueError(f"{path!r} has a corrupt .npy header: {error}") from None
+        raise ValueError(f"{name!r} has a corrupt .npy header: {error}") from None
     if header.dtype.hasobject:
         raise ValueError(
-            f"{path!r} holds Python objects, and unpickling them could run any code. "
+            f"{name!r} holds Python objects, and unpickling them could run any code. "
             "Save it as an array of numbers or strings."
         )
-    if end + header.data_bytes > file_size:
+    if header.file_bytes > file_size:
         raise ValueError(
-            f"{path!r} is truncated: its header claims {header.data_bytes:,} bytes of data "
+            f"{name!r} is truncated: its header claims {header.file_bytes - end:,} bytes of data "
             f"(shape {header.shape}, {header.dtype}), but it holds {file_size - end:,}"
         )
     return header
 
 
-def _read_start(fd: int, size: int) -> bytes:
-    buffer = bytearray(size)
-    return bytes(buffer[: read_parts(fd, (buffer,), 0)])
-
-
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=2048)
 def _parse(raw: bytes, text_start: int) -> Header:
     if usual := _USUAL.fullmatch(raw, text_start):
         dtype, fortran_order = np.dtype(usual[1].decode()), usual[2] == b"True"
@@ -93,5 +84,5 @@ def _parse(raw: bytes, text_start: int) -> Header:
             raise ValueError(f"the shape is {shape!r}")
         if type(fortran_order) is not bool or dtype.shape:
             raise ValueError(f"the order is {fortran_order!r} and the dtype {dtype}")
-    fortran_order = fortran_order and len(shape) > 1
-    return Header(shape, dtype, fortran_order, raw, math.prod(shape) * dtype.itemsize)
+    size = len(raw) + math.prod(shape) * dtype.itemsize
+    return Header(shape, dtype, "F" if fortran_order and len(shape) > 1 else "C", raw, size)

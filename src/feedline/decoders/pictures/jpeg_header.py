@@ -1,17 +1,12 @@
 """A JPEG's header, and which of libjpeg's warnings about the file mean damage."""
 
-from __future__ import annotations
-
 import re
-
-from feedline.sources.images.huffman import Coding
 
 _MARKER = re.compile(rb"\xff([^\x00\xff])(..)", re.DOTALL)  # With its segment's length.
 _SEQUENTIAL_MARKERS = (b"\xc0", b"\xc1")
 _PROGRESSIVE_MARKER = b"\xc2"
 _HUFFMAN_MARKER = b"\xc4"
 _SCAN_MARKER = b"\xda"
-_RESTART_INTERVAL_MARKER = b"\xdd"
 _JFIF_MARKER = b"\xe0"  # Any later one is metadata.
 _COMMENT_MARKER = 0xFE
 # The restarts, and what begins a further scan.
@@ -22,7 +17,6 @@ _WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
 _DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 # libjpeg's count leaves out what it had read ahead, and encoders pad to a word.
-_READ_AHEAD_BYTES = 8
 _PADDING_SLACK_BYTES = 16
 _LOST_STRETCH = bytes(256)  # What a disk or a download leaves in place of data.
 
@@ -39,15 +33,16 @@ class Header:
 
     def __init__(self, data: bytes) -> None:
         self.data: bytes | bytearray = data
-        #: Each one's marker, and where its content starts and ends.
-        self._segments: list[tuple[bytes, int, int]] = []
+        #: Where the markers of JFIF's segment and of all metadata stand.
+        self._notes: list[int] = []
         at, is_sequential = 2, False
         while segment := _MARKER.search(data, at):
             if segment.start() != at:  # Stray bytes, where only 0xff is allowed.
                 self._mend(at, b"\xff" * (segment.start() - at))
             marker = segment[1]
             at = segment.start(2) + max(int.from_bytes(segment[2], "big"), 2)
-            self._segments.append((marker, segment.end(), at))
+            if marker >= _JFIF_MARKER:
+                self._notes.append(segment.start(1))
             if marker == _SCAN_MARKER:
                 if is_sequential and data[at - 3 : at] != _WHOLE_SCAN:  # From Samsung's phones.
                     self._mend(at - 3, _WHOLE_SCAN)
@@ -62,15 +57,11 @@ class Header:
             self.data = bytearray(self.data)
         self.data[at : at + len(content)] = content
 
-    def _content(self, *markers: bytes) -> bytes:
-        return b"".join(self.data[start:end] for m, start, end in self._segments if m in markers)
-
     def without_notes(self) -> bytearray:
         """The file with JFIF's segment and all metadata turned into comments."""
         data = bytearray(self.data)
-        for marker, start, _ in self._segments:
-            if marker >= _JFIF_MARKER:
-                data[start - 3] = _COMMENT_MARKER
+        for at in self._notes:
+            data[at] = _COMMENT_MARKER
         return data
 
     def is_damage(self, warning: str) -> bool:
@@ -84,15 +75,8 @@ class Header:
         return self._ended_early(bytes(scans), count)
 
     def _ended_early(self, scans: bytes, unused: int) -> bool:
-        """Whether the unused bytes are the true end of the image data, and not stray ones."""
+        """Whether bytes are left over since filler was decoded, and not since they are stray."""
         padding = len(scans) - len(scans.rstrip(scans[-1:]))
         if padding >= unused - _PADDING_SLACK_BYTES:
             return padding > unused + _PADDING_SLACK_BYTES  # Some of it was taken for image data.
-        used = scans[:-unused]
-        if _LOST_STRETCH in used.rpartition(b"\xff" + _SCAN_MARKER)[2]:
-            return True
-        frame = self._content(*_SEQUENTIAL_MARKERS)
-        if not frame or any(self._content(_RESTART_INTERVAL_MARKER)):
-            return False  # Only one unbroken stream of whole blocks can be followed.
-        coding = Coding(self._content(_HUFFMAN_MARKER), frame, self._content(_SCAN_MARKER))
-        return coding.can_end(scans) and not coding.can_end(used, _READ_AHEAD_BYTES)
+        return _LOST_STRETCH in scans[:-unused].rpartition(b"\xff" + _SCAN_MARKER)[2]

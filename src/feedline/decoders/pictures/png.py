@@ -1,7 +1,5 @@
 """PNG: checksums, which Pillow skips for image data, and a faster way to the usual kinds."""
 
-from __future__ import annotations
-
 import io
 import struct
 from typing import Any
@@ -12,6 +10,8 @@ from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile
 
 START = b"\x89PNG\r\n\x1a\n"
+#: Colour types, which a file has in its byte 25, after the bits of a sample.
+GREY, RGB, PALETTE = 0, 2, 3
 
 _CHUNK_FRAME_BYTES = 12  # Length and type before the content, and a checksum after it.
 _HEADER_END = 33

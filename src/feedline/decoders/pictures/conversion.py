@@ -1,7 +1,5 @@
 """torchvision's conversions and `Normalize`, folded into one multiplication and one addition."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.sources.images.picture import from_pillow
+from feedline.decoders.pictures.picture import from_pillow
 
 Channels = tuple[float, ...]
 

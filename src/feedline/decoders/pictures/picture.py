@@ -1,7 +1,5 @@
 """A picture whose size is known, and whose pixels may not be decoded yet."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +12,17 @@ from PIL import Image
 Pixels = NDArray[np.uint8]
 #: What Pillow's `Image.info` holds, which a user's transform may read.
 Info = dict[Any, Any]
+#: For each EXIF orientation: flip x, flip y, and then transpose.
+ORIENTATIONS: dict[Any, tuple[bool, bool, bool]] = {
+    1: (False, False, False),
+    2: (True, False, False),
+    3: (True, True, False),
+    4: (False, True, False),
+    5: (False, False, True),
+    6: (False, True, True),
+    7: (True, True, True),
+    8: (True, False, True),
+}
 
 
 def row_bytes(pixels: Pixels) -> bytes:
@@ -44,7 +53,7 @@ class Raster(NamedTuple):
 
 
 class Picture:
-    """Sizes are those of the original as it is stored, before its `orientation` is applied."""
+    """An RGB picture that decodes on demand. Its size is as stored, before its `orientation`."""
 
     width: int
     height: int
@@ -95,5 +104,5 @@ class UnreadableError(OSError):
     """A file does not hold a whole picture that we may decode."""
 
 
-def unreadable(path: str, cause: object) -> UnreadableError:
-    return UnreadableError(f"cannot read the picture {path!r}: {cause}")
+def unreadable(name: str, cause: object) -> UnreadableError:
+    return UnreadableError(f"cannot read the picture {name!r}: {cause}")

@@ -1,7 +1,5 @@
 """torchvision's crops, resizes and flips as steps on views, with the same distributions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +10,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from feedline.sources.images.resampling import FILTER_REACH
-from feedline.sources.images.views import MaskView, Padding, View
+from feedline.decoders.pictures.resampling import FILTER_REACH
+from feedline.decoders.pictures.views import MaskView, Padding, View
 
 Views = Sequence[View | MaskView]
 #: Gives a uniform number in [0, 1).
@@ -23,6 +21,8 @@ _CROP_ATTEMPTS = 10
 
 
 class Step:
+    """One crop, resize or flip, which treats all the views of a sample alike."""
+
     random: ClassVar[bool] = False
 
     def apply(self, views: Views, draw: Draw) -> None:

@@ -4,14 +4,12 @@ A crop of the original has such edges in a reduced picture. Rounding them instea
 difference from Pillow's pixels.
 """
 
-from __future__ import annotations
-
 import importlib.util
 
 import numpy as np
 from PIL import Image
 
-from feedline.sources.images.picture import Pixels, from_pillow, row_bytes, to_pillow
+from feedline.decoders.pictures.picture import Pixels, from_pillow, row_bytes, to_pillow
 
 #: Left, top, right and bottom.
 Box = tuple[float, float, float, float]

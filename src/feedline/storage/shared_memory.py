@@ -1,0 +1,100 @@
+"""The shared memory in which all the caches of a process lie.
+
+They take regions of one sparse file, so a thousand small caches hold one descriptor. A region is
+never reused, since another process may still be reading it. The memory goes with the file, when
+the last cache in it has gone. So a large cache, whose memory is worth having back, gets its own.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from contextlib import AbstractContextManager
+from typing import Any
+
+from feedline.storage.interface import Bytes
+from feedline.system import files, host
+from feedline.system.segment import Address, Segment
+
+_SMALLEST_FILE_BYTES = 64 << 20
+# From so many caches on, large ones share files too, or they would use up the descriptors.
+_MANY_CACHES = 16
+# A file begins with random bytes that tell it from a later one at the same address.
+_IDENTITY_BYTES = 8
+_CACHE_LINE_BYTES = 64
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+class SharedFile:
+    """A file that a process shares with its forks and its pickled copies, with `size` bytes mapped.
+
+    It has no name. A copy that cannot reach it, on another machine or later, unpickles as None.
+    """
+
+    def __init__(self, segment: Segment, size: int, identity: bytes | None = None) -> None:
+        self._segment, self.fd, self._path = segment, segment.fd, segment.address.path
+        self._identity = identity or os.urandom(_IDENTITY_BYTES)
+        if identity is None:
+            os.ftruncate(self.fd, size)
+            files.write_all(self.fd, memoryview(self._identity), 0)
+        self.memory: Bytes = segment.map(size)
+        self.used = _CACHE_LINE_BYTES
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._segment.address, len(self.memory), self._identity)
+
+    @property
+    def can_lock(self) -> bool:
+        """Outside Linux a lock needs the file's path, which goes with its creator's copy."""
+        return files.ON_LINUX or os.path.exists(self._path)
+
+    def lock(self) -> AbstractContextManager[None]:
+        return files.exclusive(self.fd, self._path)
+
+    def claim(self, number: int, wait: bool) -> AbstractContextManager[bool]:
+        return files.claimed(self.fd, self._path, number, wait)
+
+
+def _reopen(address: Address, size: int, identity: bytes) -> SharedFile | None:
+    found = bytearray(_IDENTITY_BYTES)
+    try:
+        segment = Segment(address)
+        files.read_into(segment.fd, found, 0)
+    except OSError:
+        return None
+    return SharedFile(segment, size, identity) if found == identity else None
+
+
+def file_on_disk(folder: str) -> SharedFile:
+    """A file that grows as it is written, from byte 8 on."""
+    fd, path = files.create_scratch_file(folder)
+    file = SharedFile(Segment(Address(path, os.fstat(fd).st_ino)), _IDENTITY_BYTES)
+    weakref.finalize(file, _release, fd, path, os.getpid())
+    return file
+
+
+def _release(fd: int, path: str, creator_pid: int) -> None:
+    os.close(fd)
+    if os.getpid() == creator_pid:
+        host.remove_memory_file(path)
+
+
+#: By process, the file that its next cache tries. A fork must not hand out its parent's regions.
+_latest: weakref.WeakValueDictionary[int, SharedFile] = weakref.WeakValueDictionary()
+_caches: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def allocate(size: int, cache: object) -> tuple[SharedFile, int]:
+    """The file and the offset of `size` bytes of zeros. Untouched memory costs nothing."""
+    size = round_up(size, _CACHE_LINE_BYTES)
+    _caches.add(cache)
+    file = _latest.pop(os.getpid(), None)  # Taken out, so that no other thread has it meanwhile.
+    if file is None or file.used + size > len(file.memory):
+        room = max(size * (1 + len(_caches) // _MANY_CACHES), _SMALLEST_FILE_BYTES)
+        file = SharedFile(Segment(), _CACHE_LINE_BYTES + room)
+    offset, file.used = file.used, file.used + size
+    _latest[os.getpid()] = file
+    return file, offset
