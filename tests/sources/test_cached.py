@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 import feedline
 from feedline import ArrayDataset, Cached
@@ -224,3 +225,84 @@ def test_random_windows_are_refused_in_seeded_mode_even_if_they_look_alike():
     cached = Cached(feedline.Windows(np.zeros((4, 50)), 8, random=True))
     with pytest.raises(ValueError, match="drew random numbers"):
         list(feedline.DataLoader(cached, 2, seed=0))
+
+
+class Curriculum(Counting):
+    def set_epoch(self, epoch):
+        self.scale = epoch
+
+    def __call__(self, sample):
+        return sample * self.scale
+
+
+def in_a_closure(dataset):
+    return Calling(lambda: dataset[0])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda follower: follower,
+        lambda follower: Subset(ConcatDataset([*[Counting()] * 300, follower]), [0]),
+        lambda follower: StackDataset(x=Counting(), y=follower),
+        lambda follower: Calling(follower.__len__),
+        in_a_closure,
+        lambda follower: ArrayDataset(np.zeros(3), v2.Compose([abs, follower])),
+    ],
+)
+def test_a_dataset_that_follows_the_epoch_is_refused(wrap):
+    with pytest.raises(ValueError, match="Curriculum has set_epoch"):
+        Cached(wrap(Curriculum()))
+
+
+def set_scale(dataset):
+    dataset.transform.transforms[0].scale = 2
+
+
+CHANGES = {
+    "swapped": lambda dataset: setattr(dataset, "transform", np.negative),
+    "appended": lambda dataset: dataset.transform.transforms.append(np.negative),
+    "edited": set_scale,
+}
+
+
+class Scaling(Counting):
+    def __call__(self, sample):
+        return sample * self.scale
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("reader", ["itself", "worker", "pickled copy"])
+def test_a_change_to_the_dataset_is_an_error_and_not_a_stale_epoch(change, reader):
+    dataset = ArrayDataset(np.arange(1.0, 41), v2.Compose([Scaling()]))
+    cached = Cached(dataset)
+    list(cached)
+    CHANGES[change](dataset)
+    copy = pickle.loads(pickle.dumps(cached)) if reader == "pickled copy" else cached
+    with pytest.raises(ValueError, match="was changed after Cached had stored"):
+        next(iter(feedline.DataLoader(copy, 20, num_workers=int(reader == "worker"))))
+
+
+def test_a_harmless_change_costs_a_few_reads():
+    class Tallying(Counting):
+        tally = 0
+
+        def __getitem__(self, index):
+            self.tally += 1
+            return super().__getitem__(index)
+
+    cached = Cached(Tallying())
+    assert [reads_in_an_epoch(cached, 0) < 100 for _ in range(8)] == [False] + [True] * 7
+    assert reads_in_an_epoch(cached, 0) <= 8
+
+
+def test_a_seldom_augmentation_from_a_generator_made_on_the_spot_is_refused():
+    class Seldom(Counting):
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            return index > 50 and np.random.default_rng().random()
+
+    with pytest.raises(ValueError, match="two different samples"):
+        list(Cached(Seldom()))

@@ -179,3 +179,10 @@ def is_multiprocessing_object(value: Any) -> bool:
 def shares_state(*roots: object) -> bool:
     """Whether the training loop can change what a worker's copy of these objects reads."""
     return bool(_Search(roots, _is_shared, None).found)
+
+
+def find_holders(*roots: object) -> list[Any]:
+    """The objects that can be reached from the roots."""
+    found: list[Any] = []
+    _Search(roots, lambda value: bool(found.append(value)), None)  # type: ignore[func-returns-value]
+    return found

@@ -1,6 +1,7 @@
 """`Cached`: computes each sample of a dataset once."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch.utils.data import IterableDataset
 
 from feedline.protocol import Indices
 from feedline.reporting.sizes import parse_bytes
+from feedline.sources.cached.change_watch import ChangeWatch
 from feedline.sources.cached.draw_watch import DrawWatch
 from feedline.sources.cached.encoding import decode
 from feedline.sources.cached.sharing import first_store_on_node
@@ -49,7 +51,7 @@ class Cached(Source):
             raise ValueError("Cached stores single samples, so give the batch_transform to Cached")
         self._dataset, self._length = dataset, len(dataset)
         spill_dir = None if spill_dir is None else os.path.abspath(spill_dir)
-        self._watch = DrawWatch(dataset)
+        self._watch, self._changes = DrawWatch(dataset), ChangeWatch(dataset)
         self._source = as_source(dataset)
         self._rank = rank_in_job()
         self._writer = (self._rank.number if self._rank else 0).to_bytes(_WRITER_BYTES, "little")
@@ -95,15 +97,33 @@ class Cached(Source):
             self._source.prefetch(missing)
 
     def _raw_sample(self, index: int) -> Any:
+        self._changes.look(1)
+        return self._sample(index)
+
+    def _raw_samples(self, indices: Indices) -> Iterator[Any]:
+        self._changes.look(len(indices))
+        return map(self._sample, indices.tolist())
+
+    def _sample(self, index: int) -> Any:
         entry = self._store.get(index)
         if entry is not None and self._rank is not None and not self._is_ours(index, entry):
             return decode(self._watch.read(index))
         if entry is not None:
+            if self._changes.doubts > 0:
+                self._compare(index, entry)
             return decode(entry[_WRITER_BYTES:])
         # Decoded even now, so that `transform` never edits an array that the dataset still has.
         encoded = self._watch.read(index)
         self._store.put(index, self._writer, encoded)
         return decode(encoded)
+
+    def _compare(self, index: int, entry: Bytes) -> None:
+        if not np.array_equal(self._watch.read(index), entry[_WRITER_BYTES:]):
+            raise ValueError(
+                f"the dataset was changed after Cached had stored its sample {index}. Make a new "
+                "Cached, or put the work that changes in a dataset around it."
+            )
+        self._changes.doubts -= 1
 
     def _is_ours(self, index: int, entry: Bytes) -> bool:
         assert self._rank is not None
