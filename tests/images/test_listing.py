@@ -171,5 +171,5 @@ def test_a_subclass_may_read_targets_of_its_own(tmp_path):
             return super().__getitem__(index)[0], self.targets[index]
 
     dataset = Noisy(folder_of(tmp_path))
-    dataset.targets = [5] * 6
-    assert dataset[0][1] == 5
+    dataset.targets = list(np.eye(6))
+    assert dataset[2][1].argmax() == 2

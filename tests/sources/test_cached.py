@@ -5,6 +5,7 @@ import pickle
 import random
 import threading
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -306,3 +307,19 @@ def test_a_seldom_augmentation_from_a_generator_made_on_the_spot_is_refused():
 
     with pytest.raises(ValueError, match="two different samples"):
         list(Cached(Seldom()))
+
+
+def test_a_set_epoch_that_changes_no_sample_can_be_waived():
+    dataset = Curriculum()
+    dataset.set_epoch = None
+    assert Cached(dataset)[3][1] == 3
+
+
+def test_a_cache_that_its_dataset_refers_to_is_freed():
+    dataset = Counting()
+    dataset.cached = Cached(dataset)
+    dataset.cached[0]
+    cache = weakref.ref(dataset.cached)
+    del dataset
+    gc.collect()
+    assert cache() is None

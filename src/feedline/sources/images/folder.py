@@ -1,5 +1,6 @@
 """`ImageFolder`: a subfolder of pictures for each class."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,9 +36,10 @@ def _follower(name: str) -> Any:
         return folder._assigned[name][0] if name in folder._assigned else folder._following(name)
 
     def assign(folder: "ImageFolder", value: Any) -> None:
-        ours = folder._following(name)
-        items = value.tolist() if hasattr(value, "tolist") else value
-        agrees = items is ours or list(items) == list(ours)
+        ours, agrees = folder._following(name), False
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It may be anything.
+            items = value.tolist() if hasattr(value, "tolist") else value
+            agrees = value is ours or list(items) == list(ours)
         folder._assigned = folder._assigned | {name: (value, agrees)}
 
     return property(get, assign)
