@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -129,3 +130,12 @@ def test_a_missing_file_is_reported_by_the_read_and_not_by_the_hint(tmp_path, mo
     source.prefetch(INDICES)
     with pytest.raises(FileNotFoundError, match=r"7\.npy"):
         read(source, INDICES)
+
+
+def test_timings_stay_out_of_the_pickle_by_which_ranks_compare_datasets(tmp_path, monkeypatch):
+    save_folder(tmp_path, X)
+    pickles = []
+    for seconds in (0, 1):
+        set_read_time(monkeypatch, seconds)
+        pickles.append(pickle.dumps(NpyDataset(tmp_path)))
+    assert pickles[0] == pickles[1]

@@ -88,6 +88,8 @@ class Node(BatchSource):
 
 
 class _Tensors(Node):
+    """A `TensorDataset`: a leaf that we read in batches although it is torch's."""
+
     #: The tensors, their addresses, and each one's NumPy view and row size (or itself and 0).
     _known: tuple[Any, list[int], list[tuple[Any, int]]] = (None, [], [])
 
@@ -131,6 +133,8 @@ _converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.
 
 
 class _Subset(Node):
+    """Some samples of one member."""
+
     def source(self) -> BatchSource | None:
         subset, keys = self.dataset, self.dataset.indices
         if (
@@ -169,6 +173,8 @@ class _Subset(Node):
 
 
 class _Concat(Node):
+    """The samples of one member after another."""
+
     def source(self) -> BatchSource | None:
         sizes = self.dataset.cumulative_sizes
         if not self._find_inner() or ConcatDataset.cumsum(self._inner) != sizes:
@@ -235,6 +241,8 @@ class _Concat(Node):
 
 
 class _Stack(Node):
+    """Samples that have a field from each member."""
+
     def source(self) -> BatchSource | None:
         plain = self._find_inner() and all(inner.batch_transform is None for inner in self._inner)
         return self if plain and self._pure else None

@@ -22,6 +22,8 @@ Bytes = NDArray[np.uint8]
 
 
 class Stat(NamedTuple):
+    """What a storage knows about a path."""
+
     size: int
     #: Changes when the content does.
     version: object

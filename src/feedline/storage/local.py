@@ -70,6 +70,10 @@ class LocalStorage(Storage):
         self._slow_reads = self._prefetched = 0
         self._request_bytes = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the timings, or ranks could not tell by their pickles that datasets are equal.
+        return LocalStorage, ()
+
     def list_folder(self, folder: str) -> tuple[list[str], list[str]]:
         names: tuple[list[str], list[str]] = [], []
         with os.scandir(folder) as entries:

@@ -35,16 +35,13 @@ def decode(data: bytes, check_size: CheckSize, exif_transpose: bool) -> NDArray[
     kind = values.dtype.str[1:]
     if kind == "u8" and values.max() >> np.uint64(63):
         raise ValueError("it has numbers that are too large for int64")
-    return (values.swapaxes(0, 1) if transposed else values).astype(
-        _WIDER.get(kind, kind), copy=False
-    )
+    values = values.astype(_WIDER.get(kind, kind), copy=False)
+    return values.swapaxes(0, 1) if transposed else values
 
 
 def _png(image: Image.Image, data: bytes) -> NDArray[Any]:
     bits, colour_type = data[24:26]
-    if (
-        bits == 16 and colour_type != png.GREY
-    ):  # Pillow keeps only the high bytes of several channels.
+    if bits == 16 and colour_type != png.GREY:  # Pillow would keep only the high bytes.
         channels = 3 if colour_type == png.RGB else None  # Not a transparent colour's alpha.
         return np.asarray(imagecodecs.png_decode(data))[..., :channels]
     if image.mode == "L" and bits < 8:  # Pillow repeats the bits until they fill a byte.
@@ -60,9 +57,8 @@ def _tiff(data: bytes, check_size: CheckSize) -> tuple[NDArray[Any], Any]:
         if page.imagedepth > 1 or any(other.shape == page.shape for other in file.pages[1:]):
             raise ValueError("it is a stack of several pages, but a mask must be one")
         planes, _, height, width, channels = page.shaped
-        values = np.moveaxis(
-            page.asarray(maxworkers=1).reshape(planes, height, width, channels), 0, 2
-        )
+        values = page.asarray(maxworkers=1).reshape(planes, height, width, channels)
+        values = values.transpose(1, 2, 0, 3)
         shape = (height, width) if planes * channels == 1 else (height, width, -1)
         return values.reshape(shape), page.tags.valueof(ExifTags.Base.Orientation.value)
 
