@@ -1,9 +1,10 @@
 """Tests on a real cluster of two nodes, with one core each. `test_ray` runs them in isolation.
 
-They run in order and share their actors, each of which takes seconds to start.
+They run in order. Each pool takes seconds to start, since its actors import torch.
 """
 
 import contextlib
+import functools
 import gc
 import ipaddress
 import multiprocessing
@@ -24,6 +25,7 @@ from torch.utils.data import TensorDataset, default_collate, get_worker_info
 import feedline
 from benchmarks import local_cluster
 from feedline.workers import deaths
+from feedline.workers.ray import actors as ray_actors
 from feedline.workers.ray import pool as ray_pool
 from tests.engine.support import Items, all_draws, assert_same, eventually, flat, picture, running
 from tests.images.support import folder_of, training
@@ -34,8 +36,23 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 _open_loaders = []
 
 
+@pytest.fixture(autouse=True)
+def free_cluster(monkeypatch):
+    """Each test begins with every core free, and no worker is taken to be stuck for being slow."""
+    monkeypatch.setattr(ray_pool, "_PATIENCE_S", 100)
+    yield
+    while _open_loaders:
+        _open_loaders.pop().close()
+    gc.collect()
+    if ray.is_initialized():
+        eventually(lambda: free_cores() == ray.cluster_resources()["CPU"], 60)
+
+
+def free_cores():
+    return ray.available_resources().get("CPU", 0)
+
+
 def remote(dataset, batch_size=4, **options):
-    """It stays open, so that the next test gets its idle actors."""
     options = {"num_workers": 2, "seed": 7, "cluster": "ray"} | options
     _open_loaders.append(feedline.DataLoader(dataset, batch_size, **options))
     return _open_loaders[-1]
@@ -59,13 +76,8 @@ def whereabouts(index):
 def workers_by_pid():
     """Each worker's node, once two have started."""
     found = {}
-
-    def look():
-        batches = remote(Items(8, whereabouts), None)
-        found.update(map(tuple, batches))
-        return len(found) == 2
-
-    eventually(look, 60)
+    with remote(Items(8, whereabouts), None, persistent_workers=True) as loader:
+        eventually(lambda: found.update(map(tuple, loader)) or len(found) == 2, 60)
     return found
 
 
@@ -77,10 +89,39 @@ def nodes():
     eventually(lambda: not any(running(process.pid) for process in started), 30)
 
 
-def test_workers_run_on_both_nodes_and_serve_later_loaders(nodes):
-    workers = workers_by_pid()
-    assert len(set(workers.values())) == 2
-    assert workers_by_pid() == workers
+def test_workers_run_on_both_nodes(nodes):
+    assert len(set(workers_by_pid().values())) == 2
+
+
+@functools.cache
+def read_once(path):
+    return path.read_text()
+
+
+def test_each_epoch_imports_the_users_modules_afresh(nodes, tmp_path):
+    path = tmp_path / "labels"
+    loader = remote(Items(4, lambda index: read_once(path)), None)
+    for text in ("first", "second"):
+        path.write_text(text)
+        assert list(loader) == [text] * 4
+
+
+def test_a_spare_actor_keeps_the_core_and_serves_any_loader(nodes):
+    list(remote(range(1), num_workers=1))
+    ((spare, _),) = ray_actors._usable()
+    name = ray.get(spare.identity)
+    eventually(lambda: free_cores() == 1)
+    ((pid, _),) = remote(Items(1, whereabouts), None, num_workers=1)
+    assert name.startswith(f"pid {pid} ")
+
+
+def test_a_shared_tensor_that_the_trainer_changes_is_an_error(nodes):
+    scale = torch.ones(1).share_memory_()
+    loader = remote(Items(4, lambda index: float(scale)), persistent_workers=True)
+    assert flat(loader) == [1] * 4
+    scale += 1
+    with loader, pytest.raises(RuntimeError, match="shared tensor of the dataset has changed"):
+        list(loader)
 
 
 def test_the_cluster_listens_on_loopback_alone(nodes):
@@ -111,11 +152,12 @@ def noisy_collation(samples):
     ],
     ids=["draws", "large", "collate_fn", "unbatched", "threads", "tiny"],
 )
-@pytest.mark.parametrize("workers", [2, "auto"])
-def test_batches_equal_the_local_seeded_ones(nodes, dataset, options, workers):
-    ours, theirs = remote(dataset, num_workers=workers, **options), local(dataset, **options)
-    for _ in range(2):
-        assert_same(list(ours), list(theirs))
+def test_batches_equal_the_local_seeded_ones(nodes, dataset, options):
+    workers = "auto" if "shuffle" in options else 2
+    with remote(dataset, num_workers=workers, persistent_workers=True, **options) as ours:
+        theirs = local(dataset, **options)
+        for _ in range(2):
+            assert_same(list(ours), list(theirs))
 
 
 def test_pictures_by_a_relative_path_cross_as_bytes(nodes, tmp_path, monkeypatch):
@@ -223,17 +265,10 @@ def test_what_exists_on_one_machine_alone_is_refused(nodes):
         iter(remote(Items(4, multiprocessing.Value("i"))))
 
 
-def test_a_break_keeps_the_workers(nodes):
-    workers = workers_by_pid()
-    next(iter(remote(Items(400, whereabouts), 1)))
-    assert workers_by_pid() == workers
-
-
-def test_a_second_loader_runs_while_the_first_holds_every_core(nodes, monkeypatch):
-    monkeypatch.setattr(ray_pool, "_PATIENCE_S", 5)
-    workers_by_pid()
+def test_a_second_loader_runs_while_the_first_holds_every_core(nodes):
     batches = iter(remote(range(400), prefetch_factor=2))
     first = next(batches)
+    eventually(lambda: not free_cores(), 60)
     with remote(range(8), num_workers=1) as validation:
         assert flat(validation) == list(range(8))
     assert flat([first, *batches]) == list(range(400))
@@ -245,22 +280,34 @@ class Slow(Items):
         return picture(index)[0] + np.random.rand()
 
 
-def test_a_killed_actor_is_replaced(nodes):
-    victim = next(iter(workers_by_pid()))
-    loader = remote(Slow(120), shuffle=True)
+class Located(Slow):
+    """Leaves a file for each worker, which holds its node."""
+
+    def __init__(self, length, folder):
+        self.length, self.folder = length, folder
+
+    def __getitem__(self, index):
+        (self.folder / str(os.getpid())).write_text(ray.get_runtime_context().get_node_id())
+        return super().__getitem__(index)
+
+
+def test_a_killed_actor_is_replaced(nodes, tmp_path):
+    loader = remote(Located(400, tmp_path), shuffle=True, prefetch_factor=2)
     batches = iter(loader)
     first = [next(batches) for _ in range(3)]
+    victim = int(next(tmp_path.iterdir()).name)
     os.kill(victim, signal.SIGKILL)
     with pytest.warns(RuntimeWarning, match=f"pid {victim} .* was lost"):
-        assert_same(first + list(batches), list(local(Slow(120), shuffle=True)))
+        assert_same(first + list(batches), list(local(Slow(400), shuffle=True)))
     assert loader.stats.worker_deaths == 1
-    assert victim not in workers_by_pid()
 
 
-def test_a_node_is_removed_in_mid_epoch_and_another_joins(nodes):
+def test_a_node_is_removed_in_mid_epoch_and_another_joins(nodes, tmp_path):
     cluster, other = nodes
-    assert other.node_id in workers_by_pid().values()
-    loader, expected = remote(Slow(200), shuffle=True), local(Slow(200), shuffle=True)
+    loader = remote(Located(200, tmp_path), shuffle=True, persistent_workers=True)
+    expected = local(Slow(200), shuffle=True)
+    while not any(file.read_text() == other.node_id for file in tmp_path.iterdir()):
+        assert_same(list(loader), list(expected))
     batches = iter(loader)
     first = [next(batches) for _ in range(5)]
     time.sleep(0.3)  # Finished batches now lie in the store that is about to go.
@@ -268,7 +315,9 @@ def test_a_node_is_removed_in_mid_epoch_and_another_joins(nodes):
     with pytest.warns(RuntimeWarning, match="was lost"):
         assert_same(first + list(batches), list(expected))
     assert_same(list(loader), list(expected))
+    loader.close()
     newcomer = local_cluster.add_node(cluster, 1)
+    eventually(lambda: free_cores() == 2, 60)
     assert newcomer.node_id in workers_by_pid().values()
 
 
@@ -296,23 +345,21 @@ def stuck(path):
 
 
 def test_a_stuck_worker_is_named_and_stopped(nodes, tmp_path):
-    workers_by_pid()
     with (
-        remote(Items(4, stuck(tmp_path / "pid")), num_workers=1, timeout=1) as loader,
+        remote(Items(4, stuck(tmp_path / "pid")), num_workers=1, timeout=30) as loader,
         pytest.raises(RuntimeError, match=r"timed out.*loading the indices \[0, 1, 2, 3\]"),
     ):
         list(loader)
     eventually(lambda: not running(int((tmp_path / "pid").read_text())))
 
 
-def test_closing_or_dropping_the_loaders_frees_the_cluster(nodes):
-    ((pid, _),) = remote(Items(1, whereabouts), None, num_workers=1)
-    for loader in _open_loaders[:-1]:
-        loader.close()
-    assert running(pid)
+def test_dropping_a_loader_frees_its_cores(nodes):
+    list(remote(range(1), num_workers=1))
+    ray.get(ray_actors._usable()[0][0].identity)
+    eventually(lambda: free_cores() == 1)
     _open_loaders.clear()
     gc.collect()
-    eventually(lambda: not running(pid) and ray.available_resources().get("CPU") == 2)
+    eventually(lambda: free_cores() == 2, 30)
 
 
 def test_leaving_the_cluster_is_an_error_that_starts_no_other(nodes):

@@ -14,7 +14,7 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="need
 
 
 @needs_ray
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_on_a_cluster_of_two_nodes():
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/cluster/on_cluster.py"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

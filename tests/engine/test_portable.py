@@ -14,7 +14,11 @@ CHOSEN = [
     "test_matches_torch.py::test_many_batches_to_a_message",
     "test_recovery.py::test_a_dead_worker_is_replaced_and_its_work_redone[0.004-fork]",
     "test_seeded.py::test_any_number_of_workers_gives_the_same[shared batches]",
-    "test_shipping.py::test_open_files_read_as_in_one_process",
+    "../workers/test_shipping.py::test_open_files_read_as_in_one_process",
+    "../workers/test_shipping.py::test_workers_see_each_epochs_dataset[forkserver]",
+    "../workers/test_fresh_workers.py::test_each_epoch_imports_the_users_code_afresh[forkserver]",
+    "../workers/test_fresh_workers.py::test_a_clean_process_that_died_is_replaced",
+    "test_lifetime.py::test_each_way_to_stop_is_quick_and_leaves_nothing[forkserver-matching]",
     "test_lifetime.py::test_each_way_to_stop_is_quick_and_leaves_nothing[fork-seeded]",
 ]
 

@@ -30,7 +30,7 @@ class Staff:
         self._count, self._timeout_s = int(loader.num_workers), loader.timeout
         self._context = loader.multiprocessing_context
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._in_order = loader.in_order
+        self._in_order, self._persistent = loader.in_order, loader.persistent_workers
         #: None until workers are hired.
         self.line: Line | None = None
         #: For `Task.told`.
@@ -69,6 +69,7 @@ class Staff:
             cluster=self._options.cluster,
             any_worker=not self._is_stream and (recipe.seeded or not self._in_order),
             elastic=recipe.seeded and not self._is_stream,
+            more_pools=not self._persistent,
         )
 
     def dismiss(self) -> None:

@@ -1,4 +1,4 @@
-"""Linux's twins of the functions in `portable`, which documents them."""
+"""Linux's versions of the functions in `portable`, which documents them."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from feedline.system import portable
 
 CAN_PRIVATISE = True
+CAN_FORK_SAFELY = True
 
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10

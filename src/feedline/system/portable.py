@@ -1,4 +1,4 @@
-"""The system calls, from the standard library and psutil alone. `linux` has faster twins."""
+"""The system calls, from the standard library and psutil alone. `linux` has faster ones."""
 
 import contextlib
 import mmap
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 # Whether mappings hold no descriptor and `privatise` works.
 CAN_PRIVATISE = False
+# Whether a process that has only imported libraries may be forked. macOS's frameworks forbid it.
+CAN_FORK_SAFELY = False
 
 
 def create_memory_file() -> tuple[int, str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.system import host
+from feedline.system import files, host
 
 
 class Address(NamedTuple):
@@ -19,7 +19,12 @@ class Address(NamedTuple):
     inode: int  # Paths are reused, so this tells the segment from a later one.
 
 
+#: Those of all open segments, which tells them from the user's files.
+descriptors: set[int] = set()
+
+
 def _release(fd: int, path: str, creator_pid: int | None) -> None:
+    descriptors.discard(fd)
     os.close(fd)
     if os.getpid() == creator_pid:
         host.remove_memory_file(path)
@@ -41,6 +46,7 @@ class Segment:
             if os.stat(path).st_ino != address.inode:
                 raise FileNotFoundError(f"the shared memory at {path} is gone")
             self.fd = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0))
+        descriptors.add(self.fd)
         self.close = weakref.finalize(
             self, _release, self.fd, path, None if address else os.getpid()
         )
@@ -59,8 +65,10 @@ class Segment:
         Unlike `ftruncate` this never shrinks it, so several processes may grow it at once.
         """
         if self.size < size:
-            os.lseek(self.fd, size - 1, os.SEEK_SET)
-            os.write(self.fd, b"\0")
+            self.write(memoryview(b"\0"), size - 1)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        files.write_all(self.fd, data, offset)
 
     def map(self, size: int, *, private: bool = False) -> NDArray[np.uint8]:
         """The first `size` bytes, valid after `close` too. `private` makes them copy-on-write."""

@@ -1,12 +1,12 @@
 """The shared memory that batches travel through: segments that are used again and again.
 
 The trainer lends a segment to each task. When the reply arrives, small arrays are copied out and
-large ones become views, which lease the segment until the last of them has died. A segment whose
-lease must outlast our care (the process forks, or the user keeps many batches) is given away: it
-becomes ordinary copy-on-write memory that nothing writes again.
+large ones become views, which lease the segment until the last of them has died. A segment that
+we can no longer watch (the process forks, or the user keeps many batches) is detached: its views
+become ordinary copy-on-write memory that nothing writes again.
 
-A device reads a segment through a pinned twin of its mapping. Batches that users hold are never in
-the twin, so their own non-blocking copies stay safe, and giving a segment away remaps nothing that
+A device reads a segment through a second, pinned mapping. Batches that users hold are never in
+that one, so their own non-blocking copies stay safe, and detaching a segment remaps nothing that
 the driver knows.
 """
 
@@ -28,7 +28,7 @@ from feedline.system import host, most_open_files
 from feedline.system.segment import Address, Segment
 
 _ALIGNMENT = 64
-_MOST_GIFTS = 16_000  # Each is a mapping, of which Linux allows 65,530 by default.
+_MOST_DETACHED = 16_000  # Each is a mapping, of which Linux allows 65,530 by default.
 _WORTH_KEEPING_BYTES = 1 << 20
 _SMALL_ARRAYS_BYTES = 3 << 20  # Large arrays are prefaulted one by one.
 _CHECKED_BYTES = 64 << 20
@@ -53,7 +53,7 @@ class Region:
         self.segment = Segment(address)
         self.mapping = _NOTHING
         self._leases: list[weakref.ref[_Lease]] = []
-        self._twin = _NOTHING
+        self._pinned = _NOTHING
         self._leased_bytes = 0
 
     def map(self, size: int) -> NDArray[np.uint8]:
@@ -70,18 +70,18 @@ class Region:
         self._leased_bytes = size
         return np.asarray(lease)
 
-    def twin(self, size: int, pin: Pin) -> NDArray[np.uint8] | None:
+    def pinned(self, size: int, pin: Pin) -> NDArray[np.uint8] | None:
         """At least the first `size` bytes at another address, pinned while a view of them lives."""
-        if self._twin.size < size:
+        if self._pinned.size < size:
             # Pinning is slow and fills the pages: take the spare room only once batches vary.
-            size = self.mapping.size if self._twin.size else max(size, self._leased_bytes)
+            size = self.mapping.size if self._pinned.size else max(size, self._leased_bytes)
             mapping = self.segment.map(size)
             if (unpin := pin(mapping)) is None:
                 return None
             owner = _Lease(mapping)
             weakref.finalize(owner, _unpin, unpin, mapping, os.getpid()).atexit = False
-            self._twin = np.asarray(owner)
-        return self._twin
+            self._pinned = np.asarray(owner)
+        return self._pinned
 
     @property
     def leased(self) -> bool:
@@ -89,12 +89,12 @@ class Region:
         return bool(self._leases)
 
     def close(self) -> None:
-        """Let go. What is still leased stays valid, and from now on private."""
+        """Close the segment. What is still leased stays valid, and from now on private."""
         for reference in self._leases:
             if (lease := reference()) is not None and self.segment.close.alive:
                 host.privatise(lease.mapping, self.segment.fd)
-                _gifts.add(lease)
-        self._leases, self.mapping, self._twin = [], _NOTHING, _NOTHING
+                _detached.add(lease)
+        self._leases, self.mapping, self._pinned = [], _NOTHING, _NOTHING
         self.segment.close()
 
 
@@ -104,7 +104,7 @@ def _unpin(unpin: Callable[[], None], still_mapped: object, pid: int) -> None:
 
 
 class Arena:
-    """The trainer's side."""
+    """The trainer's segments. Each is free, lent to a task, or leased by delivered batches."""
 
     def __init__(self) -> None:
         self._free: list[Region] = []
@@ -128,7 +128,7 @@ class Arena:
 
     def may_lease(self) -> bool:
         """False when the user keeps so many batches that the next ones must be copied."""
-        return len(_gifts) < (_MOST_GIFTS if host.CAN_PRIVATISE else self._most_leases)
+        return len(_detached) < (_MOST_DETACHED if host.CAN_PRIVATISE else self._most_leases)
 
     def pinned(self, address: int, size: int, pin: Pin) -> NDArray[np.uint8] | None:
         """These bytes of a batch in pinned memory, if a segment has them. It leases nothing."""
@@ -136,8 +136,8 @@ class Arena:
             for region in self._leased:
                 offset = address - region.mapping.ctypes.data
                 if 0 <= offset <= region.mapping.size - size:
-                    twin = region.twin(offset + size, pin)
-                    return None if twin is None else twin[offset : offset + size]
+                    pinned = region.pinned(offset + size, pin)
+                    return None if pinned is None else pinned[offset : offset + size]
         return None
 
     def take_back(self, region: Region, used: int, reusable: bool = True) -> None:
@@ -163,7 +163,7 @@ class Arena:
         self.dropped.append(region.segment.address)
         region.close()
 
-    def give_away_leases(self) -> None:
+    def _detach_leased(self) -> None:
         self._reclaim()
         while self._leased:
             self._drop(self._leased.pop())
@@ -172,7 +172,7 @@ class Arena:
         """Drop idle segments; large ones only with `everything`, as new pages are slow to get."""
         with _lock:
             if everything:
-                self.give_away_leases()
+                self._detach_leased()
             for region in self._free[:]:
                 if everything or region.mapping.size < _WORTH_KEEPING_BYTES:
                     self._free.remove(region)
@@ -185,7 +185,7 @@ class Arena:
 
 
 _arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
-_gifts: weakref.WeakSet[_Lease] = weakref.WeakSet()
+_detached: weakref.WeakSet[_Lease] = weakref.WeakSet()
 #: Held across a fork, so that the child never sees a batch in memory that we go on to reuse.
 _lock = threading.RLock()
 
@@ -193,7 +193,7 @@ _lock = threading.RLock()
 def _before_fork() -> None:
     _lock.acquire()
     for arena in list(_arenas):
-        arena.give_away_leases()
+        arena._detach_leased()
 
 
 def _in_child() -> None:
@@ -210,7 +210,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Writer:
-    """A worker's side: hands out one segment's memory, from the start, for one task."""
+    """A worker's allocator: hands out one segment's memory, from the start, for one task."""
 
     def __init__(self, region: Region, exact: bool) -> None:
         self._region = region

@@ -33,6 +33,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Channel:
+    """One end of a connection that carries pickles, each after its length."""
+
     def __init__(self, end: socket.socket, blocking: bool) -> None:
         self.socket = keep_from_children(end)
         end.setblocking(blocking)
@@ -85,7 +87,8 @@ class Selector:
     def __init__(self) -> None:
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         # It refers to itself, so its labels would otherwise live until a collection.
-        weakref.finalize(self, self._selector.close).atexit = False
+        self.close = weakref.finalize(self, self._selector.close)
+        self.close.atexit = False
 
     def add(self, end: socket.socket, label: Any) -> None:
         self._selector.register(end, selectors.EVENT_READ, label)

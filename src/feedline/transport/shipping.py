@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
-import gc
 import io
+import itertools
 import pickle
 import socket
 import sys
 import types
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from multiprocessing import process
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ import cloudpickle
 import numpy as np
 import torch
 
+from feedline.randomness.search import _members as members
 from feedline.randomness.search import is_multiprocessing_object
-from feedline.system import host
 from feedline.system.segment import Address, Segment
 from feedline.transport import buffers, classes
 from feedline.transport.reopening import reduce_open_file
@@ -86,6 +86,7 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, 5, set_aside)
         self.handles: list[Any] = []
         self.classes: list[type] = []
+        self._hdf5_files: dict[Any, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, types.FunctionType)):
@@ -99,7 +100,7 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _inherited, (len(self.handles) - 1,)
         if isinstance(value, buffers.STORAGES):
             return buffers.reduce_storage(value)
-        reduction = reduce_open_file(value)
+        reduction = reduce_open_file(value, self._hdf5_files)
         if reduction is NotImplemented and type(value) is np.ndarray and not value.flags.forc:
             return buffers.reduce_array(value)  # Or each worker would get its own copy.
         return reduction
@@ -128,75 +129,34 @@ def deserialise(pieces: Sequence[Any], handles: list[Any]) -> Any:
     return value
 
 
-class Parcel(NamedTuple):
-    """Where a worker finds a shipment."""
+class Shipment(NamedTuple):
+    """Where any number of workers find a pickle and its buffers."""
 
-    address: Address
+    segment: Address
     #: The end of the pickle, then that of each buffer. Each starts at the next aligned offset.
-    ends: Any
+    ends: list[int]
 
 
 def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-class Shipment:
-    """An object as it is now, in a segment from which any number of workers can load it."""
-
-    def __init__(self, value: Any, segment: Segment) -> None:
-        #: `handles` is what each worker must have been given when its process started.
-        buffers, self.handles = serialise(value)
-        ends, end = [], 0
-        for buffer in buffers:
-            ends.append(end := _aligned(end) + buffer.nbytes)
-        segment.grow(end)
-        mapping = segment.map(end)
-        host.prefault(mapping)
-        memory = mapping.data
-        for buffer, end in zip(buffers, ends, strict=True):
-            memory[end - buffer.nbytes : end] = buffer
-        self.parcel = Parcel(segment.address, np.array(ends))
+def store(value: Any) -> tuple[Segment, Shipment, list[Any]]:
+    """A new segment with the value as it is now, and the objects that can only be inherited."""
+    pieces, handles = serialise(value)
+    segment, ends, end = Segment(), [], 0
+    for piece in pieces:
+        segment.write(piece, _aligned(end))
+        ends.append(end := _aligned(end) + piece.nbytes)
+    return segment, Shipment(segment.address, ends), handles
 
 
-_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def let_go() -> bool:
-    """Returns whether nothing here refers to a received shipment, whose memory is used again."""
-    classes.trainer_ids.clear()
-    gc.collect()
-    return not _mappings
-
-
-def receive(parcel: Parcel, handles: list[Any]) -> Any:
-    ends = parcel.ends.tolist()
-    segment = Segment(parcel.address)
-    mapping = segment.map(ends[-1], private=True)
-    _mappings[id(mapping)] = mapping
-    memory = mapping.data
-    segment.close()
-    spans = zip([0, *ends], ends, strict=False)
+def load(shipment: Shipment, handles: list[Any]) -> Any:
+    """The value, whose arrays are copy-on-write views of the segment."""
+    with contextlib.closing(Segment(shipment.segment)) as segment:
+        memory = segment.map(shipment.ends[-1], private=True).data
+    spans = itertools.pairwise([0, *shipment.ends])
     return deserialise([memory[_aligned(start) : end] for start, end in spans], handles)
-
-
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{number}]", item) for number, item in enumerate(value))
-    elif isinstance(value, functools.partial):
-        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-    elif isinstance(value, types.MethodType):
-        yield ".__self__", value.__self__
-    elif isinstance(value, types.FunctionType):
-        code, cells = value.__code__, value.__closure__ or ()
-        used = {n: cell.cell_contents for n, cell in zip(code.co_freevars, cells, strict=True)}
-        used |= {n: value.__globals__[n] for n in code.co_names if n in value.__globals__}
-        yield from ((f" -> {name}", item) for name, item in used.items())
-    else:
-        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
-        if not isinstance(value, type):
-            yield ".__class__", type(value)
 
 
 def _explain(value: Any, error: Exception) -> str:
@@ -210,8 +170,9 @@ def _explain(value: Any, error: Exception) -> str:
         return False
 
     path, seen = "", {id(value)}
-    while step := next((m for m in _members(value) if id(m[1]) not in seen and fails(m[1])), None):
-        path, value = path + step[0], step[1]
+    while step := next((m for m in members(value) if id(m[1]) not in seen and fails(m[1])), None):
+        is_item = isinstance(value, (dict, list, tuple))
+        path, value = path + (f"[{step[0]!r}]" if is_item else f".{step[0]}"), step[1]
         seen.add(id(value))
     return (
         f"cannot send {path.lstrip('.')} (a {type(value).__module__}.{type(value).__qualname__}) "

@@ -7,10 +7,13 @@ from typing import Any
 
 from feedline.fetch.recipe import Recipe
 from feedline.stats import Stats
+from feedline.system import thread_pools
 from feedline.transport.arena import Arena
 from feedline.workers.deaths import Recovery
+from feedline.workers.local.forking import Forker
 from feedline.workers.local.pool import LocalPool
 from feedline.workers.local.processes import Processes
+from feedline.workers.local.spawning import CleanProcesses, Spawner
 from feedline.workers.pool import Pool
 
 
@@ -21,8 +24,10 @@ class PoolFactory:
         #: The shared memory that batches arrive in.
         self.arena = Arena()
         self._recovery = Recovery(stats)
-        self._idle_processes: list[Processes] = []
-        self._idle_actors: set[Any] = set()  # Ray ends an actor when its handle is dropped.
+        #: The processes of ended pools, whose last workers were left to exit.
+        self._exiting: list[Processes] = []
+        self._clean: CleanProcesses | None = None  # They live while some loader refers to them.
+        self._spare_actors: set[Any] = set()  # Ray ends an actor when its handle is dropped.
 
     def start_pool(
         self,
@@ -46,23 +51,38 @@ class PoolFactory:
         if cluster:
             from feedline.workers.ray.pool import RayPool
 
-            return RayPool(recipe, count, self._recovery, self.arena, self._idle_actors)
-        processes = self._processes_for(context or multiprocessing.get_context())
+            spares = self._spare_actors if more_pools else None
+            return RayPool(recipe, count, self._recovery, self.arena, spares)
+        self._reap()
+        context = context or multiprocessing.get_context()
+        starter: Forker | Spawner
+        if context.get_start_method() == "fork":
+            starter = Forker(context, recipe)
+            if elastic:
+                thread_pools.find_libraries()
+        else:
+            starter = Spawner(context, recipe, more_pools)
+            self._clean = starter.clean
+        processes = Processes(starter, shared_queue=any_worker)
         recovery = self._recovery if elastic else None
-        idle = self._idle_processes
-        return LocalPool(processes, idle, self.arena, recipe, count, any_worker, recovery)
+        count = min(count, recovery.most_workers) if recovery else count
+        try:
+            for _ in range(count):
+                processes.add(count)
+            if elastic and isinstance(starter, Forker):
+                starter.freeze()
+        except BaseException:
+            processes.close()
+            raise
+        return LocalPool(processes, self.arena, recipe, recovery, self._exiting.append)
 
-    def _processes_for(self, context: Any) -> Processes:
-        while self._idle_processes:
-            idle = self._idle_processes.pop()
-            if not idle.forks and idle.context.get_start_method() == context.get_start_method():
-                return idle
-            idle.close()
-        return Processes(context)
+    def _reap(self) -> None:
+        while self._exiting:
+            self._exiting.pop().close()
 
     def close(self) -> None:
         """Free all that ended pools have left. Further pools can still be started."""
-        while self._idle_processes:
-            self._idle_processes.pop().close()
-        self._idle_actors.clear()
+        self._reap()
+        self._clean = None
+        self._spare_actors.clear()
         self.arena.trim(everything=True)

@@ -1,10 +1,10 @@
 """What the trainer and a worker say to each other.
 
     trainer                                    worker
-    SETUP    a `Setup`, once per dataset       READY     the dataset is loaded
-    TASK     a `Request`                          REPLY     a `Reply`; several if the task is slow
-    FORGET   addresses of dropped segments
-    RELEASE  drop the dataset                  RELEASED  a forked worker exits instead
+    SETUP   a `Setup`, once                    READY  the dataset is loaded; names libraries
+    TASK    a `Request`                        REPLY  a `Reply`; several if the task is slow
+    FORGET  addresses of dropped segments      ERROR  the text of an error that ends the epoch
+    EXIT    no more tasks will come
 
 A message is a pickled pair of its kind and its content. Tasks for any worker go through a shared
 queue instead, each after its number, which the kernel copies straight to the taker's board.
@@ -12,19 +12,20 @@ queue instead, each after its number, which the kernel copies straight to the ta
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.result import Cost
+from feedline.batch.result import Cost, Deferred, Failure
 from feedline.batch.task import Task
 from feedline.system.segment import Address
 from feedline.transport import codec
-from feedline.transport.shipping import Parcel
 
-SETUP, TASK, FORGET, RELEASE, READY, REPLY, RELEASED = range(7)
+SETUP, TASK, FORGET, EXIT, READY, REPLY, ERROR = range(7)
 #: How an item of a reply holds its outcomes.
 PACKED, SINGLE, PART = range(3)
 
@@ -32,23 +33,9 @@ TASK_NUMBER = struct.Struct("q")
 LARGEST_SHARED_TASK_BYTES = 64 << 10
 
 
-class Surroundings(NamedTuple):
-    """What a new process would inherit, for one that was kept from an earlier epoch."""
-
-    folder: str
-    environment: dict[str, str]
-    import_path: list[str]
-
-
-class Setup(NamedTuple):
-    worker_id: int
-    num_workers: int
-    #: None for a forked worker, which has the recipe already.
-    parcel: Parcel | None
-    surroundings: Surroundings | None
-
-
 class Request(NamedTuple):
+    """A task on its way to a worker, with the segment that its batches go to."""
+
     number: int
     task: Task
     segment: Address
@@ -57,6 +44,8 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """Some of a request's outcomes, still encoded. The pool makes a `Result` of it."""
+
     request: int
     outcomes: int
     items: list[tuple[int, Any]]
@@ -86,3 +75,21 @@ def unpack_request(content: Any) -> Request:
         keys = np.ndarray(shape, np.int64, bytearray(keys))
         fields = (epoch, range(*numbers), keys, range(*positions), *rest)
     return Request(number, Task(*fields), Address(*segment), part)
+
+
+def decode_outcomes(reply: Reply, task: Task, memory: Any, copy: bool) -> list[Any]:
+    """A reply's outcomes. Large arrays are views of the segment's `memory`, unless `copy`."""
+    # The batches of a longer task are small, and their segment may still be growing.
+    several = len(task.numbers) > 1
+
+    def decode(item: tuple[int, Any]) -> Iterable[Any]:
+        form, encoded = item
+        if form == PACKED:
+            return codec.unpack(codec.decode(encoded, memory, copy or several))
+        try:
+            return [codec.decode(encoded, memory, copy or several)]
+        except Exception as error:
+            return [Failure(error, "unpickling a batch that a worker sent")]
+
+    outcomes = itertools.chain.from_iterable(map(decode, reply.items))
+    return [Deferred(outcomes)] * reply.outcomes if several else list(outcomes)

@@ -9,11 +9,11 @@ import time
 
 from feedline.fetch.fetcher import NO_ROW, ROW, STOP
 from feedline.system.segment import Address, Segment
+from feedline.workers.local.child import Child
 
-#: A slot's cells, after the fetcher's.
-TASK, PID, EXIT_CODE = range(STOP + 1, STOP + 4)
+#: The cell with the number of the request that a worker holds. The fetcher's come before it.
+TASK = STOP + 1
 NO_TASK = -1
-RUNNING = 1 << 32
 SLOTS = 2048
 
 _SLOT_BYTES = 128
@@ -23,6 +23,8 @@ _STACK_SIGNAL = getattr(signal, "SIGURG", None)
 
 
 class Board:
+    """A slot for each worker: a few integer cells, and room for its Python stacks."""
+
     def __init__(self, address: Address | None = None) -> None:
         self.segment = Segment(address)
         self.segment.grow(SLOTS * _SLOT_BYTES)
@@ -33,8 +35,11 @@ class Board:
 
     def reset(self, slot: int) -> None:
         cells = self.cells(slot)
-        cells[ROW], cells[STOP], cells[TASK], cells[PID] = NO_ROW, 0, NO_TASK, 0
-        cells[EXIT_CODE] = RUNNING
+        cells[ROW], cells[STOP], cells[TASK] = NO_ROW, 0, NO_TASK
+
+    def close(self) -> None:
+        self.segment.close()
+        del self._memory
 
     def _seek_stacks(self, slot: int) -> None:
         os.lseek(self.segment.fd, SLOTS * _SLOT_BYTES + slot * _STACK_BYTES, os.SEEK_SET)
@@ -46,10 +51,10 @@ class Board:
         if _STACK_SIGNAL:
             faulthandler.register(_STACK_SIGNAL, self.segment.fd)
 
-    def request_stacks(self, pids: list[int]) -> None:
-        if _STACK_SIGNAL and pids:
-            for pid in pids:
-                os.kill(pid, _STACK_SIGNAL)
+    def request_stacks(self, children: list[Child]) -> None:
+        if _STACK_SIGNAL and children:
+            for child in children:
+                child.signal(_STACK_SIGNAL)
             time.sleep(0.1)
 
     def read_stacks(self, slot: int) -> str:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from feedline.batch.result import Deferred, Failure
+from feedline.batch.result import Failure
 from feedline.batch.task import Task, name_sample
 from feedline.fetch.fetcher import BATCH, ROW
 from feedline.fetch.recipe import Recipe
 from feedline.system import host, most_open_files
-from feedline.transport import codec, parts
+from feedline.transport import parts
 from feedline.transport.arena import Arena, Region
 from feedline.workers import messages
 from feedline.workers.deaths import Death, Recovery
 from feedline.workers.local.board import TASK
-from feedline.workers.local.launch import Child
-from feedline.workers.local.processes import Processes
+from feedline.workers.local.processes import Processes, Worker
 from feedline.workers.messages import Reply, Request
 from feedline.workers.pool import Result
 
@@ -34,7 +34,7 @@ _RETRY_SEND_S = 0.002
 
 @dataclass(eq=False)
 class _Split:
-    """A batch that is being loaded in parts."""
+    """A batch that several workers are loading, each some of its rows."""
 
     task: Task
     parts: list[Any]
@@ -45,41 +45,32 @@ class _Split:
 
 @dataclass(eq=False)
 class _Pending:
+    """A request whose last reply has yet to come."""
+
     request: Request
     region: Region
     #: None while any worker may take it.
-    child: Child | None = None
+    worker: Worker | None = None
     split: tuple[_Split, int] | None = None
     received: int = field(default=0, init=False)
 
 
-def decoded(items: list[tuple[int, Any]], memory: Any, copy: bool) -> Iterator[Any]:
-    def outcomes(item: tuple[int, Any]) -> Iterable[Any]:
-        form, encoded = item
-        if form == messages.PACKED:
-            return codec.unpack(codec.decode(encoded, memory, copy))
-        try:
-            return [codec.decode(encoded, memory, copy)]
-        except Exception as error:
-            return [Failure(error, "unpickling a batch that a worker sent")]
-
-    return itertools.chain.from_iterable(map(outcomes, items))
-
-
 class LocalPool:
-    """Implements `Pool`. With a `recovery`, any worker can load any batch, even twice."""
+    """A `Pool` of processes on this machine, whose batches arrive in shared memory.
+
+    With a `recovery`, any worker can load any batch, even twice, so dead workers are replaced.
+    """
 
     def __init__(
         self,
         processes: Processes,
-        idle: list[Processes],
         arena: Arena,
         recipe: Recipe,
-        count: int,
-        any_worker: bool,
         recovery: Recovery | None,
+        close_later: Callable[[Processes], None],
     ) -> None:
-        self._processes, self._idle, self._arena = processes, idle, arena
+        self._close_later = close_later
+        self._processes, self._arena = processes, arena
         self._recipe, self._recovery = recipe, recovery
         self._pending: dict[int, _Pending] = {}
         self._request_numbers = itertools.count()
@@ -88,22 +79,15 @@ class LocalPool:
         self._most_segments = max(8, most_open_files() // 4)
         self._oom_kills = host.oom_kills()
         self._checked_at = time.monotonic()
-        self._ceiling = recovery.most_workers if recovery else count
-        try:
-            processes.begin(
-                recipe, min(count, self._ceiling), any_worker, may_grow=recovery is not None
-            )
-        except BaseException:
-            processes.end()
-            raise
+        self._ceiling = recovery.most_workers if recovery else sys.maxsize
 
     @property
     def size(self) -> int:
-        return len(self._processes.workers)
+        return len(self._processes.staying)
 
     @property
     def starting(self) -> bool:
-        return not all(worker.ready for worker in self._processes.workers)
+        return not all(worker.ready for worker in self._processes.staying)
 
     @property
     def full(self) -> bool:
@@ -114,11 +98,11 @@ class LocalPool:
 
     def resize(self, count: int) -> None:
         count = min(count, self._ceiling)
-        for worker in self._processes.workers[count:]:
-            self._processes.release(worker)
+        for worker in self._processes.staying[count:]:
+            self._processes.retire(worker)
         try:
             for _ in range(count - self.size):
-                self._processes.add_worker(count)
+                self._processes.add(count)
         except ConnectionError:  # The template has died, and with it the epoch's dataset.
             self._ceiling = self.size
 
@@ -135,30 +119,24 @@ class LocalPool:
                     request = Request(0, task.part(rows), region.segment.address, (rows, size))
                     self._send(_Pending(request, region, split=(split, number)))
                 return
-        child = None if worker is None else self._by_id(worker)
-        self._send(_Pending(Request(0, task, region.segment.address, None), region, child))
-
-    def _by_id(self, worker_id: int) -> Child:
-        return next(child for child in self._processes.children if child.worker_id == worker_id)
+        named = next((other for other in self._processes.all if other.id == worker), None)
+        self._send(_Pending(Request(0, task, region.segment.address, None), region, named))
 
     def _send(self, pending: _Pending) -> None:
         request = pending.request = Request(next(self._request_numbers), *pending.request[1:])
         pickled = messages.pack_request(request)
         self._pending[request.number] = pending
-        if pending.child is None:
-            if (
-                self._processes.launcher.queue
-                and len(pickled) <= messages.LARGEST_SHARED_TASK_BYTES
-            ):
+        if pending.worker is None:
+            if self._processes.queue and len(pickled) <= messages.LARGEST_SHARED_TASK_BYTES:
                 self._backlog.append(messages.TASK_NUMBER.pack(request.number) + pickled)
                 self._feed_queue()
                 return
-            held = [other.child for other in self._pending.values()]
-            pending.child = min(self._processes.workers, key=held.count)
-        pending.child.channel.send(pickled)
+            held = [other.worker for other in self._pending.values()]
+            pending.worker = min(self._processes.staying, key=held.count)
+        pending.worker.child.channel.send(pickled)
 
     def _feed_queue(self) -> None:
-        queue = self._processes.launcher.queue
+        queue = self._processes.queue
         try:
             while queue and self._backlog:
                 queue[0].send(self._backlog[0])
@@ -170,36 +148,37 @@ class LocalPool:
         processes = self._processes
         if self._arena.dropped:
             dropped, self._arena.dropped = self._arena.dropped, []
-            for worker in processes.workers:
-                worker.channel.post((messages.FORGET, dropped))
+            for worker in processes.staying:
+                worker.child.channel.post((messages.FORGET, dropped))
         if self._backlog:
             self._feed_queue()
-        for child in processes.children:
-            if child.channel.outbox:
-                child.channel.flush()
+        for worker in processes.all:
+            if worker.child.channel.outbox:
+                worker.child.channel.flush()
                 timeout_s = min(timeout_s, _RETRY_SEND_S)
-        news: list[Result] = []
-        for child in processes.selector.wait(min(timeout_s, _LIVENESS_INTERVAL_S)):
-            self._receive(child, news)
-            if child.channel.ended:
-                self._bury(child)
-        if not news and time.monotonic() - self._checked_at > _LIVENESS_INTERVAL_S:
+        results: list[Result] = []
+        for worker in processes.selector.wait(min(timeout_s, _LIVENESS_INTERVAL_S)):
+            self._receive(worker, results)
+            if worker.child.channel.ended:
+                self._handle_exit(worker)
+        if not results and time.monotonic() - self._checked_at > _LIVENESS_INTERVAL_S:
             self._checked_at = time.monotonic()
-            for child in [child for child in processes.children if child.gone]:
-                while child in processes.selector.wait(0) and not child.channel.ended:
-                    self._receive(child, news)
-                self._bury(child)
-        return news
+            for worker in [worker for worker in processes.all if worker.child.gone]:
+                while worker in processes.selector.wait(0) and not worker.child.channel.ended:
+                    self._receive(worker, results)
+                self._handle_exit(worker)
+        return results
 
-    def _receive(self, child: Child, news: list[Result]) -> None:
-        for message in child.channel.receive():
+    def _receive(self, worker: Worker, results: list[Result]) -> None:
+        for message in worker.child.channel.receive():
             kind, content = pickle.loads(message)
             if kind == messages.REPLY:
-                news.append(self._accept(content, child.worker_id or 0))
+                results.append(self._accept(content, worker.id))
             elif kind == messages.READY:
-                child.ready = True
+                worker.ready = True
+                self._processes.starter.prepare_next(content)
             else:
-                child.worker_id = None
+                raise RuntimeError(content)
 
     def _accept(self, reply: Reply, worker: int) -> Result:
         pending = self._pending[reply.request]
@@ -208,11 +187,7 @@ class LocalPool:
         numbers = task.numbers[pending.received : pending.received + reply.outcomes]
         pending.received += reply.outcomes
         memory = pending.region.lease(0 if pending.split else reply.used_bytes)
-        if len(task.numbers) > 1:
-            # These batches are small, and their segment may still be growing.
-            outcomes = [Deferred(decoded(reply.items, memory, copy=True))] * reply.outcomes
-        else:
-            outcomes = list(decoded(reply.items, memory, copy=not self._arena.may_lease()))
+        outcomes = messages.decode_outcomes(reply, task, memory, not self._arena.may_lease())
         del memory
         if cost is not None:
             del self._pending[reply.request]
@@ -249,39 +224,35 @@ class LocalPool:
             self.submit(split.task)
         return outcomes
 
-    def _name(self, task: Task, number: int, row: int) -> str:
-        if isinstance(self._recipe.dataset, IterableDataset):
-            return "a batch of the stream"
-        return name_sample(task.keys[number], row, self._recipe.batched)
-
-    def _holding(self, child: Child) -> tuple[str, Any]:
+    def _holding(self, worker: Worker) -> tuple[str, Any]:
         """The sample that a worker holds, in words and as a place in the run."""
-        pending = self._pending.get(child.cells[TASK])
+        pending = self._pending.get(worker.cells[TASK])
         if pending is None:
             return "", None
-        task, number, row = pending.request.task, child.cells[BATCH], child.cells[ROW]
-        return self._name(task, number, row), (
-            task.epoch,
-            task.positions[number] + row * task.stride,
-        )
+        task, number, row = pending.request.task, worker.cells[BATCH], worker.cells[ROW]
+        place = task.epoch, task.positions[number] + row * task.stride
+        if isinstance(self._recipe.dataset, IterableDataset):
+            return "a batch of the stream", place
+        return name_sample(task.keys[number], row, self._recipe.batched), place
 
-    def _bury(self, child: Child) -> None:
-        who = f"DataLoader worker {child.worker_id} (pid {child.pid})"
-        claimed = self._pending.get(child.cells[TASK])
-        lost = [p for p in self._pending.values() if p.child is child or p is claimed]
-        exit_code = self._processes.remove(child)
-        if child.worker_id is None or (child.leaving and not lost):
+    def _handle_exit(self, worker: Worker) -> None:
+        """Unless it was told to exit, replace the worker and redo its tasks, or raise."""
+        who = f"DataLoader worker {worker.id} (pid {worker.child.pid})"
+        claimed = self._pending.get(worker.cells[TASK])
+        lost = [p for p in self._pending.values() if p.worker is worker or p is claimed]
+        exit_code = self._processes.remove(worker)
+        if worker.leaving and not lost:
             return
         oom_kills, self._oom_kills = self._oom_kills, host.oom_kills()
         starved = exit_code == -9 and self._oom_kills > oom_kills
-        stack = self._processes.launcher.board.read_stacks(child.slot)
-        death = Death(who, exit_code, *self._holding(child), stack, starved)
+        stack = self._processes.board.read_stacks(worker.slot)
+        death = Death(who, exit_code, *self._holding(worker), stack, starved)
         if self._recovery is None:
             raise RuntimeError(str(death))
         self._recovery.judge(death)
         if starved:
             self._ceiling = self._recovery.most_workers = max(1, self.size)
-        self.resize(self.size + (not child.leaving))
+        self.resize(self.size + (not worker.leaving))
         if not self.size:
             raise RuntimeError(f"{death}\nNo worker is left, and none can be started.")
         for pending in lost:
@@ -294,15 +265,15 @@ class LocalPool:
                 self._send(_Pending(request, pending.region, split=pending.split))
 
     def describe(self) -> str:
-        board = self._processes.launcher.board
+        board = self._processes.board
         doing = {
             worker: f"loading {sample}" if worker.ready else "starting"
-            for worker in self._processes.workers
+            for worker in self._processes.staying
             if (sample := self._holding(worker)[0]) or not worker.ready
         }
-        board.request_stacks([worker.pid for worker in doing if worker.pid and not worker.gone])
+        board.request_stacks([w.child for w in doing])
         return "\n\n".join(
-            f"Worker {w.worker_id} (pid {w.pid}) is {words}:\n{board.read_stacks(w.slot)}"
+            f"Worker {w.id} (pid {w.child.pid}) is {words}:\n{board.read_stacks(w.slot)}"
             for w, words in doing.items()
         )
 
@@ -310,13 +281,13 @@ class LocalPool:
         self._processes.dismiss()
 
     def end(self) -> None:
-        # Idle forked workers that are slow to exit are left to whoever closes the crew.
-        if self._pending or not self._processes.forks or self._processes.leave_quickly():
-            self._processes.end()
-        if self._processes.children and not self._idle:
-            self._idle.append(self._processes)
-        elif self._processes not in self._idle:
-            self._processes.close()
+        # Dozens of exits would hold up the next epoch, so idle forked workers are left to exit by
+        # themselves. Spawned ones are waited for, since they flush their files as they exit.
+        processes = self._processes
+        if self._pending or processes.starter.source or processes.exit_quickly():
+            processes.close()
+        else:
+            self._close_later(processes)
         for region in {pending.region for pending in self._pending.values()}:
             self._arena.take_back(region, 0, reusable=False)
         self._pending.clear()

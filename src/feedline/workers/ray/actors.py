@@ -1,20 +1,14 @@
-"""The trainer's dealings with a Ray cluster: its actors, and the dataset that is sent to them."""
+"""The trainer's handles on Ray actors, and the spare actors that wait for the next pool."""
 
 from __future__ import annotations
 
 import functools
 import os
-import pickle
 import time
 import weakref
 from typing import Any
 
-import numpy as np
-import torch
-
-from feedline.fetch.recipe import Recipe
-from feedline.transport import buffers, classes, shipping
-from feedline.workers.ray.worker import FeedlineWorker, Shipment
+from feedline.workers.ray.worker import FeedlineWorker
 
 try:
     import ray
@@ -47,67 +41,51 @@ def _kill(handle: Any, job: object) -> None:
 class Actor:
     """A worker process on the cluster, which ends when this object is dropped."""
 
-    def __init__(self, cores: int) -> None:
+    def __init__(self, cores: int, has_core: bool = False) -> None:
         # Naming a strategy also keeps it out of the trainer's placement group, which is full.
         options = {"num_cpus": cores, "scheduling_strategy": "SPREAD"}
         self.handle = _actor_class().options(**options).remote()
         self.cores, self.job, self.asked_at = cores, current_job(), time.monotonic()
         #: Ready once Ray has found it a place and it has started.
-        self.greeting = self.handle.identify.remote()
-        #: The greeting's answer, once that has been read.
+        self.identity = self.handle.identify.remote()
+        #: The answer to that call, once it has been read.
         self.name = ""
-        self.kill = weakref.finalize(self, _kill, self.handle, self.job)
-        self.kill.atexit = False
+        #: Whether it has started, or takes the place of one that had.
+        self.has_core = has_core
+        self._kill = weakref.finalize(self, _kill, self.handle, self.job)
+        self._kill.atexit = False
+
+    def stop(self, gently: bool) -> None:
+        """A gentle end waits for earlier calls, and flushes the files that the dataset wrote."""
+        if gently:
+            self._kill.detach()
+            self.handle.__ray_terminate__.remote()
+        else:
+            self._kill()
 
 
-#: Each loader's idle actors. They hold cores, so any loader of this process may take them.
-_idle: weakref.WeakValueDictionary[int, set[Actor]] = weakref.WeakValueDictionary()
+#: Each loader's unused actors. They hold cores, so any loader of this process may take them.
+_spares: weakref.WeakValueDictionary[int, set[Actor]] = weakref.WeakValueDictionary()
 
 
-def put_aside(actor: Actor, idle: set[Actor]) -> None:
-    idle.add(actor)
-    _idle[id(idle)] = idle
+def add_spare(actor: Actor, spares: set[Actor]) -> None:
+    spares.add(actor)
+    _spares[id(spares)] = spares
 
 
 def _usable() -> list[tuple[Actor, set[Actor]]]:
     job = current_job()
-    return [(actor, idle) for idle in _idle.values() for actor in idle if actor.job == job]
+    return [(actor, spares) for spares in _spares.values() for actor in spares if actor.job == job]
 
 
-def idle_cores() -> int:
-    return sum(actor.cores for actor, _ in _usable() if actor.name)
+def spare_cores() -> int:
+    return sum(actor.has_core for actor, _ in _usable())
 
 
-def take_idle() -> Actor | None:
+def take_spare() -> Actor | None:
     if not (usable := _usable()):
         return None
-    actor, idle = max(usable, key=lambda pair: (bool(pair[0].name), pair[0].cores))
-    idle.remove(actor)
+    actor, spares = max(usable, key=lambda pair: pair[0].has_core)
+    spares.remove(actor)
+    actor.asked_at = time.monotonic()
     return actor
-
-
-class _Pickler(shipping.DatasetPickler):
-    @staticmethod
-    def can_import(definition: Any) -> bool:
-        in_script = definition.__module__ in ("__main__", "__mp_main__")
-        return not in_script and classes.is_importable(definition)
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.UntypedStorage):  # Shared or not, it must be copied.
-            return buffers.reduce_storage(value)
-        return super().reducer_override(value)
-
-
-def ship(recipe: Recipe) -> Any:
-    """Put the recipe, as it is now, in the object store."""
-    pieces, local = shipping.serialise(recipe, _Pickler)
-    if local:
-        kind = f"{type(local[0]).__module__}.{type(local[0]).__qualname__}"
-        what = f"a tensor on {local[0].device}" if isinstance(local[0], torch.Tensor) else kind
-        raise pickle.PicklingError(
-            f'cluster="ray" cannot send the dataset: it holds {what}, which exists on this machine '
-            "alone. Keep tensors on the CPU, and pass changing values through set_epoch."
-        )
-    has_folder = ray.get_runtime_context().runtime_env.get("working_dir")
-    arrays = [np.frombuffer(piece, np.uint8) for piece in pieces]
-    return ray.put(Shipment(arrays, None if has_folder else os.getcwd()))

@@ -1,13 +1,14 @@
 """The pool of workers on a Ray cluster: tasks out, batches in, the lost replaced.
 
-An actor runs its calls in order: `identify`, then for each dataset `set_up`, any number of `load`,
-and `release`. Ray retries none of them. A call that fails means that its actor, or the node that
-held its result, is gone, and all that the actor had not delivered goes to the others.
+An actor runs its calls in order: `identify`, `set_up`, and any number of `load`. Ray retries none
+of them. A call that fails means that its actor, or the node that held its result, is gone, and all
+that the actor had not delivered goes to the others.
 """
 
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 import time
 from collections import deque
@@ -17,17 +18,16 @@ from typing import Any
 import cloudpickle
 
 from feedline.batch.collate import LARGE_BYTES
-from feedline.batch.result import Deferred
 from feedline.batch.task import Task, name_sample
 from feedline.fetch.recipe import Recipe
 from feedline.system import host
 from feedline.transport.arena import Arena
 from feedline.workers.deaths import Death, Recovery
-from feedline.workers.local.pool import decoded
-from feedline.workers.messages import Reply
+from feedline.workers.messages import Reply, decode_outcomes
 from feedline.workers.pool import Result
 from feedline.workers.ray import actors as ray_actors
 from feedline.workers.ray.actors import Actor
+from feedline.workers.ray.shipment import ClusterShipment
 from feedline.workers.ray.worker import Answer, clock_offset
 
 import ray  # isort: skip  # After `ray_actors`, which says how to install it.
@@ -35,12 +35,13 @@ import ray  # isort: skip  # After `ray_actors`, which says how to install it.
 _LONGEST_WAIT_S = 0.25
 # An actor that has not started after this long is taken to be waiting for a core.
 _PATIENCE_S = 15.0
-_WINDING_DOWN_S = 0.8
 _TASKS_WHILE_OTHERS_START = 2
 
 
 @dataclass(eq=False)
 class _Worker:
+    """The trainer's record of an actor in the pool."""
+
     actor: Actor
     number: int
     #: The call that it must answer before it is ready.
@@ -48,8 +49,6 @@ class _Worker:
     #: By the reference to the answer, oldest first.
     tasks: dict[Any, Task] = field(default_factory=dict)
     leaving: bool = False
-    #: Whether it has yet to show that an actor can start at all.
-    untried: bool = True
 
     def __str__(self) -> str:
         return f"DataLoader worker {self.number} ({self.actor.name or 'on Ray'})"
@@ -60,19 +59,29 @@ class _Worker:
 
 
 class RayPool:
-    """Implements `Pool` for seeded map datasets. Each batch is loaded whole, by one actor."""
+    """A `Pool` of Ray actors, for seeded map datasets. Each batch is loaded whole, by one actor."""
 
     full = False
 
     def __init__(
-        self, recipe: Recipe, count: int, recovery: Recovery, arena: Arena, idle: set[Actor]
+        self,
+        recipe: Recipe,
+        count: int,
+        recovery: Recovery,
+        arena: Arena,
+        spares: set[Actor] | None,
     ) -> None:
+        """Actors for the next pool are left in `spares`, if given."""
         self._job = ray_actors.current_job()
         if self._job is None:
             raise RuntimeError('cluster="ray" needs a cluster: call ray.init() before loading')
         self._batched, self._recovery, self._arena = recipe.batched, recovery, arena
-        self._idle = idle
-        self._shipment = ray_actors.ship(recipe)
+        self._spares = spares
+        self._shipment = ClusterShipment(recipe)
+        self._stored_recipe: Any = ray.put(self._shipment.pieces)
+        self._shipment.pieces = []
+        has_folder = ray.get_runtime_context().runtime_env.get("working_dir")
+        self._folder = None if has_folder else os.getcwd()
         self._workers: list[_Worker] = []
         self._backlog: deque[Task] = deque()
         self.resize(count)
@@ -89,44 +98,35 @@ class RayPool:
         return any(w.preparing is not None and not w.overdue for w in self._workers)
 
     def remote_cores(self) -> int | None:
-        running = sum(bool(worker.actor.name) for worker in self._workers)
-        return max(1, running + ray_actors.idle_cores() + ray_actors.free_cores())
+        running = sum(worker.actor.has_core for worker in self._workers)
+        return max(1, running + ray_actors.spare_cores() + ray_actors.free_cores())
 
     def resize(self, count: int) -> None:
         self._count = count
         for worker in sorted(self._staying(), key=lambda worker: not worker.actor.name)[count:]:
             worker.leaving = True
-        self._let_go()
-        while self.size < count and (actor := ray_actors.take_idle()):
-            self._enlist(actor)
-        if self.size < count and self._none_will_start() and not ray_actors.free_cores():
-            self._enlist(Actor(cores=0))
+        self._remove_finished()
+        while self.size < count and (actor := ray_actors.take_spare()):
+            self._add(actor)
+        # Another loader may hold every core until this one is done. So one worker needs none.
+        will_start = any(w.actor.has_core or not w.actor.cores for w in self._staying())
+        if self.size < count and not will_start and not ray_actors.free_cores():
+            self._add(Actor(cores=0))
         while self.size < count:
-            self._enlist(Actor(cores=1))
+            self._add(Actor(cores=1))
 
-    def _none_will_start(self) -> bool:
-        """Another loader may hold every core until this one is done. So one worker needs none."""
-        return not any(worker.actor.name or not worker.actor.cores for worker in self._staying())
-
-    def _enlist(self, actor: Actor) -> None:
+    def _add(self, actor: Actor) -> None:
         taken = {worker.number for worker in self._staying()}
         number = next(number for number in itertools.count() if number not in taken)
-        worker = _Worker(actor, number, actor.greeting, untried=not actor.name)
-        self._workers.append(worker)
-        if actor.name:
-            self._set_up(worker)
+        self._workers.append(_Worker(actor, number, actor.identity))
 
-    def _set_up(self, worker: _Worker) -> None:
-        set_up = worker.actor.handle.set_up
-        worker.preparing = set_up.remote(self._shipment, worker.number, self._count)
-
-    def _let_go(self) -> None:
+    def _remove_finished(self) -> None:
         for worker in [worker for worker in self._workers if worker.leaving and not worker.tasks]:
             self._remove(worker)
 
     def _remove(self, worker: _Worker) -> None:
         self._workers.remove(worker)
-        worker.actor.kill()
+        worker.actor.stop(gently=False)
 
     def _check_job(self) -> None:
         if ray_actors.current_job() != self._job:
@@ -134,6 +134,7 @@ class RayPool:
 
     def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
         self._check_job()
+        self._shipment.check(task.epoch)
         self._backlog.append(task)
         self._dispatch()
 
@@ -161,43 +162,43 @@ class RayPool:
         done = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
         if not done and timeout_s:
             done = ray.wait(list(calls), timeout=min(timeout_s, _LONGEST_WAIT_S))[0]
-        news = []
+        results = []
         for call in done:
             if (worker := calls[call]) in self._workers:
-                news += self._receive(worker, call)
-        self._let_go()
-        if self._none_will_start() and (late := [w for w in self._staying() if w.overdue]):
+                results += self._receive(worker, call)
+        self._remove_finished()
+        staying = self._staying()
+        stuck = not any(worker.actor.name or not worker.actor.cores for worker in staying)
+        if stuck and (late := [worker for worker in staying if worker.overdue]):
             self._remove(late[0])
-            self._enlist(Actor(cores=0))
+            self._add(Actor(cores=0))
         self._dispatch()
-        return news
+        return results
 
     def _receive(self, worker: _Worker, call: Any) -> list[Result]:
         try:
             answer = ray.get(call)
         except ray.exceptions.RayError as error:
-            self._bury(worker, error)
+            self._handle_death(worker, error)
             return []
         if call in worker.tasks:
             return [self._accept(worker, worker.tasks.pop(call), answer)]
         if worker.actor.name:
-            worker.preparing, worker.untried = None, False
+            worker.preparing = None
         else:
-            worker.actor.name = answer
-            self._set_up(worker)
+            worker.actor.name, worker.actor.has_core = answer, True
+            arguments = (self._stored_recipe, self._folder, worker.number, self._count)
+            worker.preparing = worker.actor.handle.set_up.remote(*arguments)
         return []
 
     def _accept(self, worker: _Worker, task: Task, answer: Answer) -> Result:
         start = time.perf_counter()
         reply: Reply = pickle.loads(answer.message)[1]
-        outcomes: list[Any]
         # Whatever the loop keeps or edits must not lie in the object store.
-        if len(task.numbers) > 1:
-            outcomes = [Deferred(decoded(reply.items, answer.memory, copy=True))] * reply.outcomes
-        elif reply.used_bytes < LARGE_BYTES or not self._arena.may_lease():
-            outcomes = list(decoded(reply.items, answer.memory, copy=True))
+        if len(task.numbers) == 1 and reply.used_bytes >= LARGE_BYTES and self._arena.may_lease():
+            outcomes = self._decode_in_arena(reply, task, answer)
         else:
-            outcomes = self._decode_in_arena(reply, answer)
+            outcomes = decode_outcomes(reply, task, answer.memory, copy=True)
         assert reply.cost is not None
         reply.cost.transfer_s += time.perf_counter() - start
         self._recovery.note_progress()
@@ -205,7 +206,7 @@ class RayPool:
         span = (reply.span[0] + lag_s, reply.span[1] + lag_s)
         return Result(task.epoch, task.numbers, outcomes, (), worker.number, reply.cost, span)
 
-    def _decode_in_arena(self, reply: Reply, answer: Answer) -> list[Any]:
+    def _decode_in_arena(self, reply: Reply, task: Task, answer: Answer) -> list[Any]:
         """Its pages are reused, and a GPU can read them where they are."""
         size, region = reply.used_bytes, self._arena.lend()
         try:
@@ -213,7 +214,7 @@ class RayPool:
             memory = region.lease(size)[:size]
             host.prefault(memory)
             memory[:] = answer.memory[:size]
-            return list(decoded(reply.items, memory, copy=False))
+            return decode_outcomes(reply, task, memory, copy=False)
         finally:
             self._arena.take_back(region, size)
             self._arena.dropped.clear()  # No worker has mapped them.
@@ -227,7 +228,7 @@ class RayPool:
         more = f" and {len(task.numbers) - 1} more batches" if len(task.numbers) > 1 else ""
         return words + more, (task.epoch, task.positions[0])
 
-    def _bury(self, worker: _Worker, error: Exception) -> None:
+    def _handle_death(self, worker: _Worker, error: Exception) -> None:
         self._remove(worker)
         errors = ray.exceptions
         hopeless = (errors.RayTaskError, errors.RuntimeEnvSetupError)
@@ -238,7 +239,7 @@ class RayPool:
                 f"{worker} failed. Does every node have the same Python, torch and Feedline?\n"
                 f"{error}"
             ) from None
-        if not worker.untried:  # A large node takes many at once, and that is no failure to start.
+        if worker.preparing is None:  # A lost node takes many at once: no failure to start.
             self._recovery.note_progress()
         self._recovery.judge(Death(str(worker), None, *self._loading(worker), str(error), starved))
         # One by one, so that a batch which kills its worker can be named.
@@ -260,28 +261,19 @@ class RayPool:
         return "\n".join(f"{worker} is {doing(worker)}." for worker in busy)
 
     def dismiss(self) -> None:
+        """A new actor takes each used one's core, and imports its libraries for the next pool."""
+        workers, self._workers = self._workers, []
         if ray_actors.current_job() != self._job:
             return
-        for worker in [worker for worker in self._workers if not worker.tasks]:
-            self._workers.remove(worker)
-            if worker.actor.name:
-                worker.actor.handle.release.remote()
-            ray_actors.put_aside(worker.actor, self._idle)
+        for worker in workers:
+            actor = worker.actor
+            if actor.name:
+                actor.stop(gently=not worker.tasks and worker.preparing is None)
+            if self._spares is not None and actor.cores:
+                spare = Actor(cores=1, has_core=True) if actor.name else actor
+                ray_actors.add_spare(spare, self._spares)
 
     def end(self) -> None:
-        last_calls = {list(worker.tasks)[-1]: worker for worker in self._workers if worker.tasks}
-        if last_calls and ray_actors.current_job() == self._job:
-            # Starting another takes longer than most tasks do.
-            finished, _ = ray.wait(
-                [*last_calls],
-                num_returns=len(last_calls),
-                timeout=_WINDING_DOWN_S,
-                fetch_local=False,
-            )
-            for call in finished:
-                last_calls[call].tasks.clear()
         self.dismiss()
-        for worker in self._workers[:]:
-            self._remove(worker)
         self._backlog.clear()
-        self._shipment = None
+        self._stored_recipe = None

@@ -69,15 +69,8 @@ def test_open_files_read_as_in_one_process(tmp_path, method):
     dataset.close()
 
 
-def test_a_log_that_workers_share_loses_no_line(tmp_path):
-    with open(tmp_path / "log", "w", buffering=1) as log:
-        dataset = Items(40, lambda index: log.write(f"{index}\n"))
-        list(feedline.DataLoader(dataset, num_workers=2, multiprocessing_context="fork"))
-    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(40))
-
-
 @started_anew
-def test_kept_processes_see_each_epochs_dataset(method, monkeypatch):
+def test_workers_see_each_epochs_dataset(method, monkeypatch):
     Local = collections.namedtuple("Local", "pid value plain shared variable")
     counter = multiprocessing.get_context(method).Value("i", 0)
 
@@ -106,21 +99,10 @@ def test_kept_processes_see_each_epochs_dataset(method, monkeypatch):
             assert (batch.value, batch.plain) == (10 * epoch + 1, 10 * epoch)
             assert batch.variable == (str(epoch),)
             pids.add(int(batch.pid))
-        assert len(pids) == 1
+        assert len(pids) == 3
         assert (counter.value, dataset.shared, dataset.array[0]) == (3, 3, 20)
         dataset.lock = multiprocessing.get_context(method).Lock()  # It can only be inherited.
-        assert int(next(iter(loader)).pid) not in pids
-
-
-def test_a_kept_process_that_died_is_replaced():
-    dataset = Items(1, lambda index: os.getpid())
-    with feedline.DataLoader(
-        dataset, None, num_workers=1, multiprocessing_context="forkserver"
-    ) as loader:
-        (pid,) = loader
-        psutil.Process(pid).kill()
-        time.sleep(0.2)
-        assert list(loader) != [pid]
+        assert next(iter(loader)).value == 21
 
 
 def test_large_arrays_are_held_once():
@@ -190,33 +172,3 @@ def test_a_deep_prefetch():
     assert flat(feedline.DataLoader(range(3000), num_workers=2, prefetch_factor=1000)) == list(
         range(3000)
     )
-
-
-@pytest.mark.parametrize("header", ["", "index\n"])
-def test_workers_share_a_log_that_is_open_for_reading_too(tmp_path, header):
-    with (tmp_path / "log").open("w+") as log:
-        print(header, end="", file=log, flush=True)
-        dataset = Items(40, lambda index: log.write(f"{index}\n") and (log.flush() or 0))
-        list(feedline.DataLoader(dataset, 4, num_workers=2, multiprocessing_context="fork"))
-    lines = (tmp_path / "log").read_text().removeprefix(header).split()
-    assert sorted(map(int, lines)) == list(range(40))
-
-
-ROWS = {}
-
-
-class CachesInAGlobal(Items):
-    def __init__(self):
-        self.length, self.rows = 16, np.arange(16 * 32).reshape(16, 32)
-
-    def __getitem__(self, index):
-        return ROWS.setdefault(index, self.rows[index])
-
-
-def test_a_kept_worker_whose_globals_hold_the_dataset_is_replaced():
-    dataset = CachesInAGlobal()
-    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
-    with feedline.DataLoader(dataset, 16, **options) as loader:
-        for _ in range(2):
-            assert [batch.tolist() for batch in loader] == [dataset.rows.tolist()]
-            dataset.rows, dataset.note = -dataset.rows, "a longer pickle" * 9
