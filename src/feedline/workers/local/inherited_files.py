@@ -63,7 +63,7 @@ def _search(files: frozenset[tuple[int, int]]) -> list[tuple[int, weakref.ref[An
     """The objects of these descriptors. It takes tens of milliseconds, hence the cache."""
     found, fds = [], dict(files)
     for item in [item for item in gc.get_objects() if issubclass(type(item), _FILE_TYPES)]:
-        with contextlib.suppress(ValueError):  # It is closed.
+        with contextlib.suppress(Exception):  # It is closed, or only half made.
             if item.fileno() in fds:
                 found.append((item.fileno(), weakref.ref(item)))
     return found
@@ -71,10 +71,13 @@ def _search(files: frozenset[tuple[int, int]]) -> list[tuple[int, weakref.ref[An
 
 def _find_objects(files: dict[int, OpenFile]) -> None:
     key = frozenset((fd, file.status.st_ino) for fd, file in files.items())
-    if key and any(item() is None or item().closed for _, item in _search(key)):  # type: ignore[union-attr]
+    if not key:
+        return
+    if any(getattr(reference(), "closed", True) for _, reference in _search(key)):
         _search.cache_clear()  # The file has been opened again under the same number.
-    for fd, item in _search(key) if key else ():
-        files[fd].objects.append(item())
+    for fd, reference in _search(key):
+        if (item := reference()) is not None:
+            files[fd].objects.append(item)
 
 
 def reopen(files: list[OpenFile]) -> None:

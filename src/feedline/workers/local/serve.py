@@ -57,7 +57,7 @@ class _Worker:
     def __init__(self, link: Link, get_recipe: Callable[[Any], Recipe], meter: Meter) -> None:
         self._channel, self._queue = Channel(link.channel, blocking=True), link.queue
         self._get_recipe, self._meter = get_recipe, meter
-        self._courier = Courier()
+        self._early_replies = Courier()
         self._ready = False
         self._regions: dict[Address, Region] = {}
 
@@ -67,7 +67,7 @@ class _Worker:
             if kind == messages.TASK:
                 with contextlib.suppress(Stopped):
                     self._load(messages.unpack_request(content))
-                self._courier.watch(None)
+                self._early_replies.watch(None)
                 self._cells[TASK] = NO_TASK
             elif kind == messages.FORGET:
                 for address in content:
@@ -132,7 +132,7 @@ class _Worker:
         outbox = Outbox(request, region, fetcher, self._channel, self._place)
         fetcher.allocate = outbox.allocate
         if len(request.task.numbers) > 1:
-            self._courier.watch(outbox)
+            self._early_replies.watch(outbox)
         cost = self._meter.load(fetcher, request.task, outbox)
         if error := shared_positions.check():
             outbox.send_early()  # This waits for the other thread, if it is sending.

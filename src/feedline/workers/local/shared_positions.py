@@ -26,11 +26,11 @@ class _Positions:
         #: The last seek since then.
         self._sought: tuple[int, int] | None = None
         #: The shared position that the worker last asked for.
-        self._told: float = math.inf
+        self._last_tell: float = math.inf
 
     def _moved(self) -> bool:
         position = _lseek(self._own, 0, os.SEEK_CUR)
-        return position != self._joined_at or bool(self._sought and position != self._told)
+        return position != self._joined_at or bool(self._sought and position != self._last_tell)
 
     def _modified(self) -> bool:
         now, before = os.fstat(self._own), self.status
@@ -55,7 +55,7 @@ class _Positions:
         if not self._moved():
             if self._modified():
                 self._join(self._shared, self._own)
-            self._told = self._joined_at
+            self._last_tell = self._joined_at
         return _lseek(self._own, 0, os.SEEK_CUR)
 
     def seek(self, offset: int, whence: int) -> int:
@@ -64,7 +64,7 @@ class _Positions:
             return position  # A buffered file does this before each write.
         self._sought = (offset, whence)
         # It goes back to the shared position, or past what NumPy's `tofile` wrote there in C.
-        if position == self._told or (position > self._told and self._modified()):
+        if position == self._last_tell or (position > self._last_tell and self._modified()):
             self._join(self._own, self._shared)
         return position
 
