@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.loader import DataLoader
 from feedline.protocol import BatchContext, BatchSource
-from feedline.randomness.sample import rng
+from feedline.randomness import sample_rng
 from feedline.sources.packed_list import PackedList
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from feedline.sources.images import ImageDataset, ImageFolder
     from feedline.sources.npy import NpyDataset
     from feedline.sources.windows import Windows
+
+rng = sample_rng.rng
 
 # Imported on first use, because some of these need optional libraries.
 _LAZY = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, Generic, Literal, TypeVar
@@ -10,12 +11,13 @@ import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from feedline import integrations
-from feedline.engine.engine import Engine, needs_torch_iterator
+from feedline.engine.engine import Engine
 from feedline.engine.epochs import Epochs
-from feedline.options import AutoWorkers, Options
+from feedline.engine.iterator import LoaderIterator, epoch_observers
+from feedline.options import AutoWorkers, Config, Options
 from feedline.plan import samplers
 from feedline.plan.planner import sharded_length
-from feedline.plan.schedule import Schedule
+from feedline.plan.progress import Progress
 from feedline.stats import Stats
 from feedline.system import torch_private
 from feedline.tuning.monitor import first_guess
@@ -50,6 +52,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: "skip" replaces a sample that raises by another.
         shard: True gives each rank its share of one order; "exact" neither pads nor drops.
         cluster: "ray" runs the workers on the Ray cluster that this process has joined.
+        keep_repeats: Lets workers repeat each other's random draws or stream, as torch's do.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         on_error: Literal["raise", "skip"] = "raise",
         shard: bool | Literal["exact"] = False,
         cluster: Literal["ray"] | None = None,
+        keep_repeats: bool = False,
     ) -> None:
         given: dict[str, Any] = {
             "seed": seed,
@@ -90,6 +94,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "on_error": on_error,
             "shard": shard,
             "cluster": cluster,
+            "keep_repeats": keep_repeats,
         }
         self._options = Options(**given)
         # Lightning rebuilds a loader from plain attributes. A subclass may have its own already.
@@ -97,17 +102,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.dataset = dataset
         self.num_workers = num_workers  # type: ignore[assignment]
         options = self._options
-        inherited = [
-            link.schedule
-            for link in samplers.chain(sampler if batch_sampler is None else batch_sampler)
-            if isinstance(link, samplers.Scheduled)
-        ]
-        schedule = inherited[0] if inherited and options.seeded else Schedule()
+        chain = samplers.chain(sampler if batch_sampler is None else batch_sampler)
+        inherited = [link.progress for link in chain if isinstance(link, samplers.OwnSampler)]
+        progress = inherited[0] if inherited and options.seeded else Progress()
         if options.seeded and sampler is batch_sampler is None and not _is_stream(dataset):
-            sampler, shuffle = (
-                samplers.for_schedule(dataset, bool(shuffle), generator, schedule),
-                None,
-            )
+            sampler = samplers.own_sampler(dataset, bool(shuffle), generator, progress)
+            shuffle = None
         super().__init__(
             dataset,
             batch_size,
@@ -127,11 +127,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        self._engine = Engine(progress)
         if options.seeded:
             self.prefetch_factor = prefetch_factor  # None, not torch's 2, leaves it to us.
-            schedule.seed = schedule.seed if options.seed is None else options.seed
-        self._engine = Engine(schedule)
-        self._engine.check(self, options)
+        if options.seed is not None:
+            self._engine.adopt_seed(options.seed)
+        self._engine.check(_config_of(self))
         integrations.adapt(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -151,24 +152,31 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 self._options = replace(self._options, **{name: value})
         return super().__setattr__(name, value)
 
+    def __iter__(self) -> Any:
+        iterator = super().__iter__()
+        is_kept = type(iterator) is LoaderIterator and self.persistent_workers
+        return iterator.for_the_loop() if is_kept else iterator  # type: ignore[attr-defined]
+
     def _get_iterator(self) -> torch_private.BaseIterator:
         # Here and not in `__iter__`, since PyG's loaders wrap this method.
-        if self.num_workers and not needs_torch_iterator(self):
+        config = _config_of(self)
+        if config.needs_torch_iterator:
+            self._engine.check(config)
+            return torch_private.stock_iterator(self)
+        if self.num_workers:
             self.check_worker_number_rationality()
-        return self._engine.iterate(self, self._options)
+        return LoaderIterator(self._engine, self, _config_of)
 
     def __len__(self) -> int:
-        shard = self._options.shard
-        return sharded_length(self, shard) if shard else super().__len__()
+        return sharded_length(_config_of(self)) if self._options.shard else super().__len__()
 
     @_Overridable
     def epoch(self) -> int:
         """The epoch that the next `iter()` runs."""
-        self._engine.find_place(self, self._options)
-        return self._engine.schedule.epoch
+        return self._engine.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._engine.schedule.set_epoch(epoch)
+        self._engine.set_epoch(epoch)
 
     def epochs(self, stop: int) -> Epochs:
         """Yield `(epoch, batches)` from `self.epoch` up to `stop`.
@@ -176,23 +184,31 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         Loading starts with this call and runs on across the ends of epochs, so workers see the
         dataset as it is now, apart from `set_epoch`.
         """
-        return self._engine.epochs(self, self._options, stop)
+        if (config := _config_of(self)).needs_torch_iterator:
+            raise ValueError("epochs() is not available for DataPipes and custom contexts")
+
+        def tell_observers() -> None:
+            for observer in epoch_observers:
+                observer(self)
+
+        return Epochs(self._engine, config, operator.index(stop), tell_observers)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last delivered batch, as plain values."""
-        return self._engine.state_dict(self, self._options)
+        return self._engine.state_dict(_config_of(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` or `epochs()` go on from a saved place."""
-        self._engine.load_state_dict(self, self._options, state)
+        self._engine.load_state_dict(_config_of(self), state)
 
     @_Overridable
     def stats(self) -> Stats:
-        return self._engine.resources.stats
+        return self._engine.stats
 
     def close(self) -> None:
         """Stop all workers and free all memory. The loader can still be used afterwards."""
-        self._engine.close(self)
+        torch_private.forget_persistent_iterator(self)
+        self._engine.close()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -206,6 +222,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         integrations.adapt(self)
+
+
+def _config_of(loader: DataLoader[Any]) -> Config:
+    return Config.of(loader, loader._options)
 
 
 def _is_stream(dataset: object) -> bool:

@@ -1,13 +1,18 @@
-"""The arguments that our loader adds to torch's."""
+"""A loader's arguments: those that ours adds to torch's, and all as the engine sees them."""
 
 from __future__ import annotations
 
+import multiprocessing.context
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from feedline.reporting.sizes import parse_bytes
+from feedline.system import torch_private
 
 
 class AutoWorkers(int):
@@ -16,6 +21,8 @@ class AutoWorkers(int):
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments that our loader adds to torch's."""
+
     auto: bool = False
     seed: int | None = None
     threads: int = 1
@@ -25,6 +32,7 @@ class Options:
     on_error: Literal["raise", "skip"] = "raise"
     shard: bool | Literal["exact"] = False
     cluster: Literal["ray"] | None = None
+    keep_repeats: bool = False
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -39,6 +47,7 @@ class Options:
             "on_error": ("raise", "skip"),
             "shard": (False, True, "exact"),
             "cluster": (None, "ray"),
+            "keep_repeats": (False, True),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
@@ -46,6 +55,7 @@ class Options:
 
     @property
     def seeded(self) -> bool:
+        """Whether these select seeded mode. So does a loaded state that has a seed."""
         return self.auto or self.seed is not None or bool(self.shard or self.cluster)
 
     def check_stream(self) -> None:
@@ -61,3 +71,75 @@ class Options:
         ):
             if used:
                 raise ValueError(reason)
+
+
+def needs_torch_iterator(dataset: Any, context: Any) -> bool:
+    """For DataPipes, and for contexts whose processes may be something else."""
+    is_standard = context is None or type(context).__module__ == multiprocessing.context.__name__
+    return isinstance(dataset, (IterDataPipe, MapDataPipe)) or not is_standard
+
+
+class Config(NamedTuple):
+    """A loader's arguments at one moment. The engine gets this, and never the loader.
+
+    Frameworks assign to a loader's attributes after building it, so each `iter()` reads them anew.
+    """
+
+    dataset: Any
+    #: The batch sampler, or the sampler if the loader does not batch.
+    sampler: Any
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    generator: torch.Generator | None
+    workers: int
+    prefetch_factor: int | None
+    in_order: bool
+    persistent: bool
+    timeout_s: float
+    context: Any
+    pin_memory: bool
+    pin_memory_device: str
+    #: What a stream said when `len(loader)` was last called.
+    reported_length: int | None
+    options: Options
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], options: Options) -> Config:
+        return cls(
+            loader.dataset,
+            torch_private.index_sampler(loader),
+            loader.batch_sampler is not None,
+            loader.batch_size,
+            loader.drop_last,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            loader.generator,
+            int(loader.num_workers),
+            loader.prefetch_factor,
+            loader.in_order,
+            loader.persistent_workers,
+            loader.timeout,
+            loader.multiprocessing_context,
+            loader.pin_memory,
+            loader.pin_memory_device,
+            torch_private.reported_stream_length(loader),
+            options,
+        )
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def needs_torch_iterator(self) -> bool:
+        return needs_torch_iterator(self.dataset, self.context)
+
+    @property
+    def batching(self) -> tuple[Any, int | None, bool]:
+        """The sampler, with the batch size and `drop_last` to apply if it yields single keys."""
+        if type(self.sampler) is BatchSampler and self.batched:
+            return self.sampler.sampler, self.sampler.batch_size, self.sampler.drop_last
+        return self.sampler, None, False

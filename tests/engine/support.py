@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
 import feedline
 
@@ -61,6 +61,25 @@ class Stream(IterableDataset):
         first, step = (info.id, info.num_workers) if info else (0, 1)
         # Uneven shares, so that replicas end at different times.
         return map(self.function, range(first, self.length // (first + 1), step))
+
+
+class GoesOn(Sampler):
+    """So many numbers an epoch, from where the last epoch stopped."""
+
+    def __init__(self, length):
+        self.length, self.next, self.stop = length, 0, length
+
+    def __iter__(self):
+        while self.next < self.stop:
+            self.next += 1
+            yield self.next - 1
+        self.stop += self.length
+
+    def state_dict(self):
+        return {"next": self.next, "stop": self.stop}
+
+    def load_state_dict(self, state):
+        self.next, self.stop = state["next"], state["stop"]
 
 
 def assert_same(ours, theirs):

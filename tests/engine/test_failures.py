@@ -8,14 +8,11 @@ import os
 import signal
 import threading
 import time
-import warnings
 
 import pytest
-import torch
-from torch.utils.data import IterableDataset
 
 import feedline
-from feedline.engine import line
+from feedline.engine import session
 from tests.engine.support import Items, Stream, both_modes, flat, holdings, start_methods
 
 
@@ -165,41 +162,8 @@ def test_a_timeout_shows_the_stack_and_the_sample(method, seed):
 
 
 def test_a_long_stall_warns_once(monkeypatch):
-    monkeypatch.setattr(line, "STALL_WARNING_S", 0.2)
+    monkeypatch.setattr(session, "STALL_WARNING_S", 0.2)
     dataset = Items(2, lambda index: time.sleep(0.9) or index)
     with pytest.warns(RuntimeWarning, match=r"(?s)index 0.*test_failures.py") as caught:
         assert flat(feedline.DataLoader(dataset, num_workers=1)) == [0, 1]
     assert sum(warning.category is RuntimeWarning for warning in caught) == 1
-
-
-class Unsharded(IterableDataset):
-    def __init__(self, order):
-        self.order = order
-
-    def __iter__(self):
-        return ((torch.tensor([number]), "text") for number in self.order())
-
-
-@pytest.mark.parametrize(
-    "order", [lambda: range(3), lambda: range(400), lambda: torch.randperm(50).tolist()]
-)
-def test_a_stream_that_ignores_the_workers_warns_once(order):
-    loader = feedline.DataLoader(Unsharded(order), 4, num_workers=2)
-    with pytest.warns(UserWarning, match="get_worker_info") as caught:
-        counts = [sum(len(numbers) for numbers, _ in loader) for _ in range(2)]
-    assert counts == [2 * len(order())] * 2
-    assert sum("get_worker_info" in str(warning.message) for warning in caught) == 1
-
-
-@pytest.mark.parametrize(
-    "stream",
-    [
-        Stream(900),
-        Stream(900, lambda number: 0),
-        Unsharded(lambda: torch.randint(9, (300,)).tolist()),
-    ],
-)
-def test_other_streams_do_not_warn(stream):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Every worker")
-        assert list(feedline.DataLoader(stream, 4, num_workers=2))

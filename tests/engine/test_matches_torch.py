@@ -24,6 +24,7 @@ from tests.engine.support import (
     start_methods,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:The DistributedSampler is still")
 Point = collections.namedtuple("Point", "x y")
 
 

@@ -26,7 +26,6 @@ def as_rank(rank, ranks):
         is_initialized=lambda: True,
         get_rank=lambda: rank,
         get_world_size=lambda: ranks,
-        all_gather_object=lambda seeds, own: seeds.__setitem__(slice(None), [own] * ranks),
     ):
         yield
 
@@ -141,30 +140,31 @@ def torchrun(folder, script, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
 
 
-def test_real_ranks_agree_on_a_drawn_seed(tmp_path):
-    (tmp_path / "ranks.py").write_text(
-        """
-import json, time, torch, feedline
-
-if __name__ == "__main__":
-    torch.distributed.init_process_group("gloo")
-    rank = torch.distributed.get_rank()
-    torch.manual_seed(rank)
-    loader = feedline.DataLoader(range(41), 4, True, num_workers="auto", shard="exact")
-    seen = [index for batch in loader for index in batch.tolist()]
-    try:
-        iter(feedline.DataLoader(range(4), seed=rank, shard=True))
-    except ValueError as error:
-        json.dump([seen, str(error)], open(f"{rank}.json", "w"))
-    time.sleep(0.5)  # torch 2.6 can deadlock if a group is destroyed right after a collective.
-    torch.distributed.destroy_process_group()
-"""
-    )
-    result = torchrun(tmp_path, "ranks.py")
+@pytest.fixture(scope="module")
+def real_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    result = torchrun(folder, ROOT / "tests/engine/rank_runs.py")
     assert result.returncode == 0, result.stderr
-    (first, error), (second, _) = (json.loads((tmp_path / f"{r}.json").read_text()) for r in (0, 1))
-    assert sorted(first + second) == list(range(41)) and first != sorted(first)
-    assert "same seed" in error
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("order", ["shard", "drawn seed", "sampler"])
+@pytest.mark.parametrize("habit", ["nothing", "peek", "peek, barrier", "own pass, set_epoch"])
+def test_real_ranks_cover_each_epoch(real_ranks, order, habit):
+    first, second = (rank[f"{order}: {habit}"] for rank in real_ranks)
+    assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [list(range(80))] * 3
+    assert len(set(map(tuple, first))) == 3
+
+
+@pytest.mark.parametrize("order", ["shard", "drawn seed", "sampler"])
+@pytest.mark.parametrize("habit", ["own pass", "own pass, barrier", "other epoch", "many peeks"])
+def test_real_ranks_in_different_epochs_get_an_error(real_ranks, order, habit):
+    for rank in real_ranks:
+        assert "shares would overlap" in rank[f"{order}: {habit}"]
+
+
+def test_real_ranks_need_the_same_seed(real_ranks):
+    assert all("same seed" in rank["unequal seeds"] for rank in real_ranks)
 
 
 @pytest.mark.timeout(300)

@@ -244,14 +244,14 @@ def test_format_version_1_stays_readable():
         ({"batch_size": 4}, {}, "batch_size=3.*4"),
         ({"shuffle": False}, {}, "shuffled.*sequential"),
         ({"seed": 6}, {}, "seed=5.*seed=6"),
-        ({}, {"version": 2}, "version 2.*version 1"),
+        ({}, {"version": 3}, "version 3.*version 2"),
         ({}, {"seed": None}, "matching mode.*seeded mode"),
     ],
 )
 def test_a_state_that_does_not_fit_is_refused(change, edit, message):
     options = {"dataset": range(10), "batch_size": 3, "shuffle": True, "seed": 5}
     loader, other = feedline.DataLoader(**options), feedline.DataLoader(**options | change)
-    next(iter(loader))
+    list(itertools.islice(loader, 2))
     untouched = other.state_dict()
     with pytest.raises(ValueError, match=message):
         other.load_state_dict(loader.state_dict() | edit)

@@ -15,8 +15,7 @@ from torch.utils import data
 import feedline
 from feedline.plan.permutation import shuffle
 from feedline.randomness import generators as random_state
-from feedline.randomness import seeder as seeding
-from feedline.randomness.generators import find_generators
+from feedline.randomness import per_sample
 from tests.engine.support import (
     Items,
     Stream,
@@ -122,7 +121,7 @@ def test_any_number_of_workers_gives_the_same(case, monkeypatch):
         return batches
 
     with monkeypatch.context() as patch:
-        patch.setattr(seeding, "_CHEAP_SAMPLE_S", -1)  # The reference seeds every sample.
+        patch.setattr(per_sample, "cannot_draw", lambda *_: False)  # The reference seeds them all.
         expected = load(0)
     for workers in (0, 1, 3, "auto"):
         assert_same(load(workers), expected)
@@ -160,24 +159,6 @@ def test_a_drawn_seed_comes_from_torch_at_the_first_iter():
     assert order(1) == order(1) != order(2)
 
 
-def test_the_search_for_generators_skips_records():
-    class Record:
-        __slots__ = ("generator",)
-
-    class Counted(list):
-        def __iter__(self):
-            for item in super().__iter__():
-                visits.append(item)
-                yield item
-
-    visits, slotted = [], Record()
-    slotted.generator = random.Random()
-    found = find_generators([Counted([{"a": 1}] * 10**6), slotted])
-    assert found == [slotted.generator]
-    assert len(visits) == 1
-    assert len(find_generators([random.Random() for _ in range(300)])) == 300
-
-
 @given(st.integers(0, 5))
 def test_numpy_states_are_restored_with_their_spare_normal(normals):
     generator, twin = np.random.RandomState(1), np.random.RandomState(1)
@@ -205,43 +186,6 @@ def test_the_shuffle_never_changes():
 def test_two_billion_samples_start_at_once():
     batch = next(iter(feedline.DataLoader(range(2 * 10**9), 64, True, seed=0)))
     assert len(batch.unique()) == 64 and batch.max() > 10**9
-
-
-class Listening(Items):
-    def __init__(self):
-        super().__init__(4)
-        self.current = None
-
-    def set_epoch(self, epoch):
-        self.current = epoch
-
-    def __getitem__(self, index):
-        return self.current
-
-
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
-def test_set_epoch_is_called_unless_the_user_has(options):
-    dataset = Listening()
-    sampler = data.DistributedSampler(dataset, 1, 0)
-    loader = feedline.DataLoader(
-        data.Subset(dataset, range(4)), 4, sampler=sampler, seed=0, **options
-    )
-    seen = []
-    for epoch in range(5):
-        assert loader.epoch == epoch
-        if epoch in (2, 3):
-            dataset.set_epoch(1)
-            sampler.set_epoch(1)
-        seen.append((flat(loader)[0], sampler.epoch))
-    assert seen == [(0, 0), (1, 1), (1, 1), (1, 1), (4, 4)]
-
-
-def test_a_call_before_the_loader_was_built_wins_and_matching_mode_calls_nothing():
-    sampler = data.DistributedSampler(range(4), 1, 0)
-    sampler.set_epoch(7)
-    list(feedline.DataLoader(range(4), sampler=sampler, seed=0))
-    run_epochs(feedline.DataLoader(range(4), sampler=sampler))
-    assert sampler.epoch == 7
 
 
 def test_set_epoch_selects_the_order():
@@ -274,13 +218,13 @@ def test_a_slow_sample_holds_up_only_its_own_batch(tmp_path):
     )
 
 
-def test_prefetch_factor_counts_batches_in_all(tmp_path):
+def test_prefetch_factor_counts_for_each_worker(tmp_path):
     dataset = Items(400, lambda index: (tmp_path / str(index)).touch() or index)
     batches = iter(feedline.DataLoader(dataset, 4, num_workers=3, seed=0, prefetch_factor=2))
     for _ in range(5):
         next(batches)
     time.sleep(0.3)
-    assert len(os.listdir(tmp_path)) == (5 + 2) * 4
+    assert len(os.listdir(tmp_path)) == (5 + 2 * 3) * 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -25,7 +25,7 @@ def two_epochs(loader):
 
 
 def stats(loader):
-    return engine_of(loader).resources.stats
+    return engine_of(loader).stats
 
 
 @pytest.mark.parametrize("kind", [DataLoader, Doubling])

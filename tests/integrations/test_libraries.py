@@ -24,7 +24,7 @@ def assert_unchanged(run, batches):
     with feedline.install(on_iterate=lambda loader: stats.update({engine_of(loader): None})):
         torch.manual_seed(0)
         assert (plain(run()), draw()) == expected
-    assert sum(engine.resources.stats.batches for engine in stats) == batches
+    assert sum(engine.stats.batches for engine in stats) == batches
     return expected[0]
 
 
@@ -88,7 +88,7 @@ def test_transformers_trainer_resumes_in_its_order_under_auto(tmp_path):
     with feedline.install("auto", on_iterate=loaders.append):
         assert words(train(tmp_path, 0)) == expected
         assert words(train(tmp_path, 0, tmp_path / "checkpoint-8")) == expected[8 + 3 :]
-    assert {engine_of(loader).resources.stats.mode for loader in loaders} == {"seeded"}
+    assert {engine_of(loader).stats.mode for loader in loaders} == {"seeded"}
 
 
 @WORKERS

@@ -154,7 +154,8 @@ def test_fabric_keeps_the_engine_and_a_loaded_place():
     loader = ours(seed=1)()
     whole = [rows(loader) for _ in range(3)]
     loader.set_epoch(1)
-    next(iter(loader))
+    batches = iter(loader)
+    next(batches)
     resumed = ours(seed=1)()
     wrapper = lightning.Fabric(accelerator="cpu").setup_dataloaders(resumed)
     resumed.load_state_dict(loader.state_dict())

@@ -40,6 +40,8 @@ class Cost:
     #: A heap of (seconds, description of the key).
     slowest: list[tuple[float, str]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    #: Lines for the trainer to log.
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def busy_s(self) -> float:
@@ -52,7 +54,7 @@ class Cost:
             heapq.heapreplace(self.slowest, (seconds, describe(key)))
 
     def add(self, other: Cost) -> None:
-        """Sum everything but `skipped`, which is counted where it is reported."""
+        """Sum everything but `skipped` and `remarks`, which count where they are reported."""
         self.batches += other.batches
         self.samples += other.samples
         self.fetch_s += other.fetch_s

@@ -12,6 +12,7 @@ import numpy as np
 class Task(NamedTuple):
     """Some batches of one epoch."""
 
+    #: The epoch's number as far as randomness goes. See `Start.random_epoch`.
     epoch: int
     #: Each batch's number in the epoch, counted from where this iterator started.
     numbers: range
@@ -21,16 +22,19 @@ class Task(NamedTuple):
     positions: Sequence[int]
     #: The distance between the positions of a batch's samples.
     stride: int = 1
-    #: Keys that may replace a bad sample, after its own batch's. None allows any index.
-    spares: Sequence[Any] | None = None
-    #: What the dataset's `set_epoch` has been given since the workers got their copies. All of it,
-    #: since a worker may have missed an epoch, and the calls may build on each other.
-    told: tuple[int, ...] = ()
+    #: The keys that may replace a bad sample. A `range` means that the sampler gives all of these.
+    substitutes: Sequence[Any] | None = None
+    #: The calls to the dataset's `set_epoch` since the workers got their copies. All of them, since
+    #: a worker may have missed an epoch, and the calls may build on each other.
+    epoch_calls: tuple[Any, ...] = ()
 
     def cut(self, part: slice) -> Task:
         return Task(
             self.epoch, self.numbers[part], self.keys[part], self.positions[part], *self[4:]
         )
+
+    def after(self, epoch_calls: tuple[Any, ...]) -> Task:
+        return self._replace(epoch_calls=epoch_calls)
 
     def part(self, rows: slice) -> Task:
         """Some rows of this task's only batch."""

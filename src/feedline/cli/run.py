@@ -62,7 +62,7 @@ class Summary:
             sys.stderr.write(f"\n{self}\n")  # In one piece, since ranks share a terminal.
 
     def note(self, loader: DataLoader[Any]) -> None:
-        stats = engine_of(loader).resources.stats
+        stats = engine_of(loader).stats
         if stats not in self._seen:
             self._seen.add(stats)
             self._loaders.setdefault(_describe(loader), _LoaderGroup(stats)).add(stats)

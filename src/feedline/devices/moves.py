@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from feedline.devices import fields
+from feedline.batch import nested
 from feedline.fetch.recipe import Recipe
 from feedline.sources.containers import offers_scaled
 
@@ -42,7 +42,7 @@ class Move:
         return batch
 
     def finish(self, ticket: Any) -> Any:
-        return fields.moved(ticket, self._move, self._kept)
+        return nested.moved(ticket, self._move, self._kept)
 
     def _move(self, value: Any) -> Any:
         return value.to(self._device)

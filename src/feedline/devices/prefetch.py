@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
+from feedline.batch import nested
 from feedline.batch.collate import LARGE_BYTES, is_plain
-from feedline.devices import fields
 from feedline.devices.cuda import Cuda
 from feedline.devices.moves import Move
 from feedline.transport.arena import Arena
@@ -78,7 +78,7 @@ class Prefetch(Move):
         def move(value: Any) -> Any:
             return copies[id(value)] if id(value) in copies else self._move(value)
 
-        return fields.moved(ticket.batch, move, self._kept)
+        return nested.moved(ticket.batch, move, self._kept)
 
     def _copy_ahead(self) -> None:
         while self._waiting and len(self._ahead) < _COPIED_AHEAD and not self._closed:
@@ -91,7 +91,7 @@ class Prefetch(Move):
 
     def _copy(self, ticket: _Ticket) -> None:
         cuda = self._cuda
-        tensors = list(filter(is_plain, fields.tensors_to_move(ticket.batch, self._kept)))
+        tensors = list(filter(is_plain, nested.tensors_to_move(ticket.batch, self._kept)))
         sources = list(map(self._pinned, tensors))
         try:
             with cuda.on_side_stream():

@@ -8,13 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import DataLoader
 
 from feedline.devices.cuda import Cuda
 from feedline.devices.moves import Move, find_device
 from feedline.devices.prefetch import Prefetch
 from feedline.fetch.recipe import Recipe
-from feedline.options import Options
+from feedline.options import Config, Options
 from feedline.system import torch_private
 from feedline.transport.arena import Arena
 
@@ -69,15 +68,16 @@ def check_device(options: Options) -> None:
         find_device(options.device)
 
 
-def stage_for(loader: DataLoader[Any], options: Options, arena: Arena) -> Stage | None:
+def stage_for(config: Config, arena: Arena) -> Stage | None:
+    options = config.options
     if options.device is not None:
         device = find_device(options.device)
         if device.type == "cuda":
             return Prefetch(Cuda(device), options.keep_on_cpu, arena)
         return Move(device, options.keep_on_cpu)
-    if not loader.pin_memory:
+    if not config.pin_memory:
         return None
-    if loader.pin_memory_device:
+    if config.pin_memory_device:
         warnings.warn("pin_memory_device is ignored: the current accelerator is used", stacklevel=2)
     if not torch.accelerator.is_available() or torch.backends.mps.is_available():
         warnings.warn(

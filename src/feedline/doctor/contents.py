@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from feedline.randomness.search import _members as members
+from feedline.system.objects import members as members
 
 _DEEPEST = 6
 _LONG_CONTAINER = 10_000

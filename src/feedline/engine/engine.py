@@ -3,196 +3,259 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
-import multiprocessing.context
-import operator
 import os
-from collections.abc import Mapping
-from time import perf_counter
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
-
 from feedline.devices.stages import check_device
-from feedline.engine.epochs import Epochs
-from feedline.engine.iterator import EpochIterator
+from feedline.engine.assembly import assemble_session, recipe_for
+from feedline.engine.epoch import Epoch
 from feedline.engine.resources import Resources
-from feedline.engine.session import Session, sampler_listeners
-from feedline.options import Options
-from feedline.plan import checkpoint, epoch_calls, ranks, samplers
-from feedline.plan.schedule import Schedule
-from feedline.randomness.generators import Generators, draw_seed, global_handles
-from feedline.sources.containers import epoch_listeners
-from feedline.stats import logger
-from feedline.system import torch_private
-
-
-def needs_torch_iterator(loader: DataLoader[Any]) -> bool:
-    context = loader.multiprocessing_context
-    return isinstance(loader.dataset, (IterDataPipe, MapDataPipe)) or not (
-        context is None or type(context).__module__ == multiprocessing.context.__name__
-    )
-
-
-def _mention_missed_epochs(schedule: Schedule, stop: int) -> None:
-    last = schedule.cursor
-    if last is not None and not last.finished and last.delivered <= 1:
-        logger.warning(
-            "Feedline: epochs() starts at epoch %d, because an earlier iter(loader) began epoch "
-            "%d. To run that one too, first call loader.set_epoch(%d), or load the state again.",
-            *(schedule.epoch, last.epoch, last.epoch),
-        )
-    elif last is not None and schedule.epoch >= stop:
-        message = "Feedline: epochs(%d) yields nothing, because loader.epoch is already %d."
-        logger.warning(message, stop, schedule.epoch)
-
-
-class LoaderIterator(EpochIterator):
-    """An iterator that owns its workers, and with `persistent_workers` serves every epoch."""
-
-    def __init__(self, engine: Engine, loader: DataLoader[Any], options: Options) -> None:
-        began = perf_counter()
-        super().__init__(engine.session(loader, options), engine.resources.stats)
-        self._engine, self._options = engine, options
-        self.own_session()
-        self._begin(loader, began)
-
-    def _begin(self, loader: DataLoader[Any], began: float) -> None:
-        schedule = self._engine.schedule
-        cursor = schedule.upcoming()
-        try:
-            feed = self._session.open(loader, cursor)
-        except BaseException:
-            self._session.close()
-            raise
-        schedule.enter(cursor)
-        self.attach(loader, cursor, feed, began)
-        if not loader.persistent_workers:
-            self.end_session_with_epoch()
-
-    def _shutdown_workers(self) -> None:
-        """Scripts call this on torch's iterator."""
-        self._session.close()
-
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        began = perf_counter()
-        self.abandon()
-        self._engine.find_place(loader, self._options)
-        if self._session.closed:
-            self._session = self._engine.session(loader, self._options)
-            self._stage = self._session.stage
-            self.own_session()
-        self._begin(loader, began)
+from feedline.engine.session import Session
+from feedline.options import Config, Options
+from feedline.plan import carried, checkpoint, own_state, planner, samplers
+from feedline.plan.agreement import Agreement
+from feedline.plan.announcer import Announcer
+from feedline.plan.bookkeeper import Bookkeeper
+from feedline.plan.listeners import Follower
+from feedline.plan.mode import Mode, mode_of
+from feedline.plan.progress import Cursor, Progress, Start
+from feedline.plan.reader import report_restart
+from feedline.randomness.generators import Generators, global_handles
+from feedline.stats import Stats
 
 
 class Engine:
-    def __init__(self, schedule: Schedule | None = None) -> None:
-        self.schedule = schedule or Schedule()
-        self._resources = Resources()
-        self._agreed_seed: int | None = None
+    """One loader's progress, and the means to run its epochs.
+
+    Frameworks' adapters use only the methods down to `close`.
+    """
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.progress = progress or Progress()
+        self._own_resources = Resources()
+        self._agreement: Agreement | None = None
+        self._announcer: Announcer | None = None
+        #: An epoch that `_look_past_the_state` has begun to read, for the iterator at that start.
+        self._begun: tuple[Epoch, Start] | None = None
+        #: Stops the latest `epochs()`.
+        self._stop_epochs: weakref.finalize[Any, Any] | None = None
 
     def __reduce__(self) -> Any:
-        return Engine, (self.schedule,)
+        return Engine, (self.progress,)
 
     @property
-    def resources(self) -> Resources:
-        if self._resources.pid != os.getpid():
-            self._resources = Resources()
-        return self._resources
+    def stats(self) -> Stats:
+        return self._resources.stats
 
-    def check(self, loader: DataLoader[Any], options: Options) -> None:
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.progress.set_epoch(epoch)
+
+    @property
+    def seed(self) -> int | None:
+        return self.progress.seeds.seed
+
+    def adopt_seed(self, seed: int | None, is_common: bool = False) -> None:
+        """For a loader without `seed=`. `is_common` says that all ranks get the same."""
+        self.progress.seeds.adopt(seed, is_common)
+
+    @property
+    def has_loaded_state(self) -> bool:
+        """Whether the next `iter()` takes up a state."""
+        return bool(self.progress.next_start().saved)
+
+    def skip(self, config: Config, batches: int) -> None:
+        """Have the next `iter()` of a map dataset begin after so many of its epoch's batches."""
+        position = batches * planner.layout_of(config).step
+        self.progress.go_to(Start(self.epoch, {"position": position}))
+
+    def state_dict(self, config: Config) -> dict[str, Any]:
+        if config.needs_torch_iterator:
+            return {}
+        mode, announcer = self._mode(config), self._announcer_for(config)
+        return checkpoint.save(config, mode, self.progress, announcer)
+
+    def load_state_dict(self, config: Config, state: Mapping[str, Any]) -> None:
+        if config.needs_torch_iterator and not state:
+            return
+        start = checkpoint.load(config, state)
+        self.stop_epochs()
+        self._resources.close_sessions()  # Their workers have the dataset as it was.
+        if state["seed"] is not None or not config.options.seeded:
+            self.progress.seeds.load(start.saved)
+        self.progress.load(start)
+        announcer = self._announcer_for(config)
+        announcer.load(start.saved.get("set_epoch", ()))
+        with announcer.loading():
+            carried.restore(config, self._mode(config), start.saved.get("carried", {}))
+        # The loader may not be ready to run, as before `init_process_group`. Then `iter()` looks.
+        with contextlib.suppress(Exception):
+            self._look_past_the_state(config)
+
+    def close(self) -> None:
+        self.stop_epochs()
+        self._resources.close()
+
+    @property
+    def _resources(self) -> Resources:
+        if self._own_resources.pid != os.getpid():
+            self._own_resources, self._begun = Resources(), None
+        return self._own_resources
+
+    def _mode(self, config: Config) -> Mode:
+        return mode_of(config, self.progress.seeds, self._resources.memory)
+
+    def _announcer_for(self, config: Config) -> Announcer:
+        self._announcer = Announcer(config, self._announcer)
+        return self._announcer
+
+    def check(self, config: Config) -> None:
         """Refuse options that this loader cannot honour."""
-        if needs_torch_iterator(loader) and options != Options():
-            raise ValueError(
-                "DataPipes and custom multiprocessing contexts run on torch's own iterator, "
-                "which has none of Feedline's options"
-            )
+        options = config.options
+        if config.needs_torch_iterator:
+            if options != Options():
+                raise ValueError(
+                    "DataPipes and custom multiprocessing contexts run on torch's own iterator, "
+                    "which has none of Feedline's options"
+                )
+            return
         check_device(options)
-        if options.cluster and not loader.num_workers:
+        if options.cluster and not config.workers:
             raise ValueError(f'cluster={options.cluster!r} needs num_workers above 0, or "auto"')
-        if isinstance(loader.dataset, IterableDataset):
+        if config.is_stream:
             options.check_stream()
-        elif options.shard and (
-            sharding := samplers.existing_sharding(torch_private.index_sampler(loader))
-        ):
+        elif options.shard and (sharding := samplers.existing_sharding(config.sampler)):
             raise ValueError(
                 f"shard={options.shard!r} would shard twice, since {sharding[0]} already splits "
                 "the data by rank. Drop shard=, or that sampler (in Lightning, pass "
                 "use_distributed_sampler=False)."
             )
-        if options.seeded:
-            listeners = [*sampler_listeners(loader), *epoch_listeners(loader.dataset)]
-            epoch_calls.watch(listeners, self.schedule)
+        if self._announcer is None:
+            self._announcer_for(config)  # From here on, the user's calls to `set_epoch` show.
 
-    def session(self, loader: DataLoader[Any], options: Options, epochs: bool = False) -> Session:
-        self.check(loader, options)
-        schedule, share = self.schedule, ranks.share_for(options.shard)
-        if options.seed is not None:
-            schedule.seed = options.seed
-        elif options.seeded and schedule.seed is None:
-            schedule.seed = draw_seed(loader.generator)
-        if schedule.seed is not None and schedule.seed != self._agreed_seed:
-            explicit = options.seed is not None
-            self._agreed_seed = schedule.seed = ranks.agree_on_seed(schedule.seed, explicit, share)
-        if options.seeded and schedule.seed_is_common:
-            options = dataclasses.replace(options, seed=schedule.seed)
-        return Session(loader, options, self.resources, schedule, share, schedule.seed, epochs)
+    def open_next(self, config: Config, session: Session | None = None) -> Epoch:
+        """For `iter()`. `session` is that of persistent workers, if they are running."""
+        self._look_past_the_state(config)
+        epoch = self.open(config, self.progress.next_start(), session)
+        self.progress.begin(epoch.cursor)
+        return epoch
 
-    def iterate(self, loader: DataLoader[Any], options: Options) -> torch_private.BaseIterator:
-        if needs_torch_iterator(loader):
-            self.check(loader, options)
-            return torch_private.stock_iterator(loader)
-        self.find_place(loader, options)
-        return LoaderIterator(self, loader, options)
+    def first_of_epochs(self, config: Config, stop: weakref.finalize[Any, Any]) -> Start:
+        """Where `epochs()` begins. An earlier one ends here, and `stop` will end this one."""
+        self.stop_epochs()
+        self._stop_epochs = stop
+        self._look_past_the_state(config)
+        return self.progress.next_start(redraws=False)
 
-    def epochs(self, loader: DataLoader[Any], options: Options, stop: int) -> Epochs:
-        if needs_torch_iterator(loader):
-            raise ValueError("epochs() is not available for DataPipes and custom contexts")
-        self.find_place(loader, options)
-        self.schedule.fixed = None
-        _mention_missed_epochs(self.schedule, stop)
-        session = self.session(loader, options, epochs=True)
-        return Epochs(loader, session, self.schedule, self.resources.stats, operator.index(stop))
+    def stop_epochs(self) -> None:
+        if self._stop_epochs is not None:
+            self._stop_epochs()
 
-    def find_place(self, loader: DataLoader[Any], options: Options) -> None:
-        """If a loaded state may be at its epoch's very end, try, so that no epoch is empty."""
-        schedule, pending = self.schedule, self.schedule.pending
-        if pending is None or not pending.maybe_finished:
+    def open(
+        self, config: Config, start: Start, session: Session | None, overlaps: bool = False
+    ) -> Epoch:
+        """Begin an epoch, with the calls to the sampler and the draws in torch's order.
+
+        `overlaps` is for `epochs()`, which keeps its workers and calls `set_epoch` in any mode.
+        """
+        if (begun := self._take_begun(start)) is not None:
+            begun.cursor.let_go_on(overlaps)
+            return begun
+        self.check(config)
+        progress, mode, announcer = self.progress, self._mode(config), self._announcer_for(config)
+        agreement = self._agreement_for(config)
+        mode.settle_seed(agreement)
+        before = carried.capture(config, mode, progress.latest)
+        start = self._announce(start, mode, announcer, overlaps)
+        progress.set_sampler_pass((start.random_epoch, 0))
+        order = planner.plan_order(config, mode, start, announcer)
+        with announcer.loading():
+            order.begin()
+            is_kept = overlaps or config.persistent
+            states = dict(start.saved.get("workers") or (is_kept and before.get("workers")) or ())
+            if session is not None and not session.can_serve_again:
+                session.close()
+            if session is None or session.is_closed:
+                follows = config.workers and is_kept and (overlaps or mode.counts_epochs)
+                follower = Follower(announcer.datasets if follows else [])
+                recipe = recipe_for(
+                    config, mode, mode.seeder(order, start), follower, start, states
+                )
+                session = assemble_session(config, mode, recipe, self._resources, overlaps)
+            details = mode.saved(session.recipe.seeder) | {
+                "set_epoch": announcer.saved(mid_epoch=True),
+                "carried": carried.for_mid_epoch(config, before),
+            }
+            cursor = Cursor(start, order, before, details, session.keeps_workers, goes_on=overlaps)
+            cursor.inherit_worker_states(states)
+            bookkeeper = Bookkeeper(config, mode, progress, cursor, announcer, agreement)
+            return Epoch(cursor, session, bookkeeper)
+
+    def _agreement_for(self, config: Config) -> Agreement:
+        name = "/".join(map(str, checkpoint.identity(config).values()))
+        if self._agreement is None or self._agreement.name != name:
+            self._agreement = Agreement(name)
+        return self._agreement
+
+    def _announce(self, start: Start, mode: Mode, announcer: Announcer, overlaps: bool) -> Start:
+        """Call `set_epoch`. A saved place is given up if that makes another order than it did."""
+        if overlaps or mode.counts_epochs:
+            announcer.announce(start, mode.epoch_keys(announcer.needs_keys), overlaps, self)
+        if start.is_mid_epoch and (changed := announcer.changed_since(start.saved)) is not None:
+            report_restart(changed, may_restart="rank" not in start.saved)
+            return Start(start.epoch)
+        return start
+
+    def _look_past_the_state(self, config: Config) -> None:
+        """A sampler or stream of unknown length may have been saved on its last batch.
+
+        Look for one more, and start the next epoch if there is none, so that no epoch is empty.
+        """
+        start = self.progress.next_start(redraws=False)
+        if not start.saved.get("maybe_finished") or self.progress.fixed is not None:
             return
-        pending.maybe_finished = False
-        session = self.session(loader, options)
-        trial = copy.deepcopy(pending)
-        with contextlib.closing(session), Generators(global_handles()).preserved():
-            more = session.has_more(loader, trial)
-        if not more:
-            schedule.set_epoch(pending.epoch + 1)
-
-    def state_dict(self, loader: DataLoader[Any], options: Options) -> dict[str, Any]:
-        if needs_torch_iterator(loader):
-            return {}
-        seed = self.schedule.seed if options.seed is None else options.seed
-        return checkpoint.save(loader, self.schedule, seed)
-
-    def load_state_dict(
-        self, loader: DataLoader[Any], options: Options, state: Mapping[str, Any]
-    ) -> None:
-        if needs_torch_iterator(loader) and not state:
+        start = start._replace(saved={**start.saved, "maybe_finished": False})
+        iterable = config.dataset if config.is_stream else config.batching[0]
+        if isinstance(iterable, Iterator) and not own_state.is_stateful(iterable):
+            self.progress.go_to(start)  # Looking would use it up.
             return
-        cursor = checkpoint.load(loader, state, options.seed, options.seeded)
-        schedule = self.schedule
-        if state["seed"] is not None or not options.seeded:
-            if state["seed"] != schedule.seed:
-                self.close(loader)  # Persistent workers hold the old seed.
-            schedule.seed = state["seed"]
-        schedule.fixed = schedule.cursor = None
-        schedule.set_epoch(cursor.epoch)
-        schedule.pending = cursor
-        listeners = [*sampler_listeners(loader), *epoch_listeners(loader.dataset)]
-        for listener, epoch in zip(listeners, cursor.told, strict=False):
-            if epoch is not None:
-                listener.set_epoch(epoch)
+        epoch = Generators(global_handles()).preserving(lambda: self._read_one(config, start))
+        self.progress.go_to(start)
+        if epoch.cursor.order.has_restarted and config.is_stream:
+            # It did not repeat itself, so reading may have used samples up, as with a queue.
+            self._begun = epoch, start
+            return
+        epoch.cursor.order.close()
+        epoch.session.close()
+        if epoch.cursor.is_finished:
+            self.progress.end_with(epoch.cursor)
 
-    def close(self, loader: DataLoader[Any]) -> None:
-        torch_private.forget_persistent_iterator(loader)
-        self.resources.close()
+    def _read_one(self, config: Config, start: Start) -> Epoch:
+        if not config.is_stream:  # A sampler's keys alone tell, so nothing is loaded for it.
+            config = config._replace(workers=0, timeout_s=0)
+        epoch = self.open(config, start, None)
+        order, announcer = epoch.cursor.order, epoch.bookkeeper.announcer
+        try:
+            with announcer.loading():
+                if config.is_stream:
+                    epoch.fill(may_defer=False)
+                else:
+                    order.take(len(order.skipped) + 1)
+        except BaseException:
+            epoch.session.close()
+            raise
+        finally:
+            announcer.end()
+        return epoch
+
+    def _take_begun(self, start: Start) -> Epoch | None:
+        (epoch, its_start), self._begun = self._begun or (None, None), None
+        if epoch is not None and (its_start is not start or epoch.session.is_closed):
+            epoch.session.close()
+            return None
+        return epoch

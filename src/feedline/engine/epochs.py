@@ -3,92 +3,147 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
-from torch.utils.data import DataLoader
-
-from feedline.engine.feed import Feed
-from feedline.engine.iterator import EpochIterator
-from feedline.engine.session import Session
-from feedline.plan.schedule import Cursor, Schedule
-from feedline.stats import Stats
+from feedline.engine.engine import Engine
+from feedline.engine.epoch import Epoch
+from feedline.engine.iterator import EpochIterator, Lease
+from feedline.options import Config
+from feedline.plan.progress import Start
+from feedline.stats import logger
 
 
-class _Upcoming:
-    """An epoch that is opened as soon as the workers are free, or else when it is due."""
+class _Relay:
+    """The epoch that is being delivered and the next, which is opened as early as it may be."""
 
-    def __init__(self, loader: DataLoader[Any], session: Session, cursor: Cursor) -> None:
-        self._loader, self._session, self.cursor = loader, session, cursor
-        self._feed: Feed | None = None
+    def __init__(self, engine: Engine, config: Config, stop: int) -> None:
+        self._engine, self._config, self.stop = engine, config, stop
+        self.current: Epoch | None = None
+        self._upcoming: Epoch | None = None
+        #: Where the next epoch begins, or None if there is none.
+        self.start: Start | None = None
 
-    def load(self) -> Feed:
-        if self._feed is None:
-            self._feed = self._session.open(self._loader, self.cursor)
-        else:
-            self._feed.start()
-        return self._feed
+    def open_next(self) -> Epoch | None:
+        """Open the next epoch. If it is open already, give the workers more of it."""
+        if self._upcoming is not None:
+            self._upcoming.send()
+        elif self.start is not None:
+            session = self.current.session if self.current else None
+            if self.current is not None:
+                self.current.bookkeeper.announcer.end()
+            self._upcoming = self._engine.open(self._config, self.start, session, overlaps=True)
+            self._engine.progress.open_ahead(self._upcoming.cursor)
+        return self._upcoming
+
+    def advance(self) -> Epoch | None:
+        """Leave the current epoch, and make the next one current."""
+        if self.current is not None:
+            if self.start is not None and self.current.session.is_closed:
+                raise RuntimeError(
+                    "the loader's workers were stopped; call epochs() again to go on"
+                )
+            self.current.abandon()
+            self.current.cursor.let_go_on(False)
+            if self._upcoming is None:
+                self.current.bookkeeper.leave()
+        if (opened := self.open_next()) is None:
+            return None
+        if self.current is not None:
+            self.current.bookkeeper.leave(puts_back=False)
+        self.current, self._upcoming, epoch = opened, None, opened.cursor.start.epoch
+        self.start = Start(epoch + 1) if epoch + 1 < self.stop else None
+        opened.bookkeeper.check_in()
+        self._engine.progress.fix(epoch)
+        return opened
+
+    def release_loader(self) -> None:
+        """The loader may be used in other ways again."""
+        self._engine.progress.fix(None)
+        self.start = None
+        if self._upcoming is not None:
+            self._upcoming.bookkeeper.leave()
+            self._engine.progress.open_ahead(None)
+            if self.current is None:
+                self._upcoming.session.close()
+            self._upcoming = None
+
+    def close(self) -> None:
+        self.release_loader()
+        if self.current is not None:
+            self.current.bookkeeper.leave()
+            self.current.session.close()
 
 
 class Batches(EpochIterator):
     """One epoch of `epochs()`. Its length is the number of batches that it yields."""
 
-    loader: DataLoader[Any]
-    keep_alive: object
+    def __init__(
+        self, config: Config, engine: Engine, relay: _Relay, lease: Lease, began: float
+    ) -> None:
+        assert relay.current is not None
+        super().__init__(config, engine.stats, relay.current, began)
+        self._relay, self._lease = relay, lease
+
+    def _after_filling(self) -> None:
+        epoch = self._epoch
+        if self._is_last():
+            if epoch.dispatch.is_loaded:
+                epoch.session.dismiss()
+        elif epoch.dispatch.lets_next_epoch_open and self._session.can_serve_again:
+            try:
+                self._relay.open_next()
+            except BaseException:
+                self._session.close()
+                raise
+
+    def _is_last(self) -> bool:
+        return self._relay.start is None
 
     def __len__(self) -> int:
-        cursor = self._cursor
-        if cursor.total is not None:
-            return cursor.total
-        return len(self.loader) - cursor.start // cursor.step
-
-
-class _Lifetime:
-    """The workers end when the `Epochs` and all of its `Batches` have been dropped."""
+        config, order = self._config, self._cursor.order
+        if order.total is not None:
+            return order.total
+        if not config.is_stream:
+            return super().__len__() - order.start // order.layout.step
+        whole, rest = divmod(len(config.dataset), config.batch_size or 1)
+        return whole + bool(rest and not config.drop_last) - order.start
 
 
 class Epochs:
-    def __init__(
-        self, loader: DataLoader[Any], session: Session, schedule: Schedule, stats: Stats, stop: int
-    ) -> None:
-        self._loader, self._session, self._schedule = loader, session, schedule
-        self._stats, self._stop = stats, stop
-        self._batches: Batches | None = None
-        self._upcoming: _Upcoming | None = None
-        self._lifetime = _Lifetime()
-        weakref.finalize(self._lifetime, session.close)
-        weakref.finalize(self, setattr, schedule, "fixed", None)
-        if schedule.epoch < stop:
-            self._upcoming = _Upcoming(loader, session, schedule.upcoming())
-            self._upcoming.load()
+    """Yields `(epoch, batches)`. Its workers end when it and all its `Batches` are dropped."""
+
+    def __init__(self, engine: Engine, config: Config, stop: int, on_begin: Callable[[], object]):
+        self._engine, self._config, self._on_begin = engine, config, on_begin
+        self._is_exhausted = False
+        self._relay = relay = _Relay(engine, config, stop)
+        self._lease = Lease(relay.close)
+        start = engine.first_of_epochs(config, self._lease.end)
+        self._release = weakref.finalize(self, relay.release_loader)
+        if start.epoch < stop:
+            relay.start = start
+            relay.open_next()
+        elif engine.progress.latest is not None:
+            message = "Feedline: epochs(%d) yields nothing, because loader.epoch is already %d."
+            logger.warning(message, stop, start.epoch)
 
     def __iter__(self) -> Epochs:
         return self
 
     def __len__(self) -> int:
-        return self._stop - self._upcoming.cursor.epoch if self._upcoming else 0
+        relay = self._relay
+        return relay.stop - relay.start.epoch if relay.start else 0
 
     def __next__(self) -> tuple[int, Batches]:
         began = perf_counter()
-        upcoming, session = self._upcoming, self._session
-        if upcoming is None:
-            session.close()
-            self._batches = self._schedule.fixed = None
-            raise StopIteration
-        if session.closed:
+        if not self._lease.end.alive:
+            if self._is_exhausted:
+                raise StopIteration
             raise RuntimeError("the loader's workers were stopped; call epochs() again to go on")
-        if self._batches is not None:
-            self._batches.abandon()
-        cursor, feed = upcoming.cursor, upcoming.load()
-        self._schedule.enter(cursor)
-        self._schedule.fixed = cursor.epoch
-        batches = self._batches = Batches(session, self._stats)
-        batches.attach(self._loader, cursor, feed, began)
-        batches.loader, batches.keep_alive = self._loader, self._lifetime
-        self._upcoming = None
-        if cursor.epoch + 1 < self._stop:
-            self._upcoming = _Upcoming(self._loader, session, Cursor(cursor.epoch + 1))
-            feed.when_loaded(self._upcoming.load)
-        else:
-            batches.end_session_with_epoch()
-        return cursor.epoch, batches
+        if (opened := self._relay.advance()) is None:
+            self._is_exhausted = True
+            self._lease.end()
+            raise StopIteration
+        batches = Batches(self._config, self._engine, self._relay, self._lease, began)
+        self._on_begin()
+        return opened.cursor.start.epoch, batches

@@ -2,66 +2,56 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from feedline.batch.result import Deferred, Failure
-from feedline.engine.feed import Feed
-from feedline.engine.line import LoaderTimeout
+from feedline.engine.engine import Engine
+from feedline.engine.epoch import Epoch
 from feedline.engine.session import Session
-from feedline.plan.schedule import Cursor
-from feedline.stats import TRAINER, Span, Stats
+from feedline.engine.tally import WaitTimer
+from feedline.options import Config
+from feedline.plan import planner
+from feedline.stats import Stats
 from feedline.system import torch_private
 
-_NOTED_WAIT_S = 0.0005
-_CHECKUP_INTERVAL_S = 1.0
 _profiler_running = torch_private.profiler_running
 
-#: Each is called with any loader that begins an epoch.
-epoch_observers: list[Callable[[DataLoader[Any]], object]] = []
+
+class Lease:
+    """Calls a function when the last reference to the lease is dropped, or when asked."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self.end = weakref.finalize(self, function)
 
 
 class EpochIterator(torch_private.BaseIterator):
-    """One epoch's batches. Frameworks check for the base class; nothing of it is used."""
+    """Hands the loop the batches that its `Epoch` has made ready.
 
-    def __init__(self, session: Session, stats: Stats) -> None:
-        self._session, self._stats, self._stage = session, stats, session.stage
-        self._ready: deque[Any] = deque()
-        self._pid = os.getpid()
-        self._ends_session = False
+    Frameworks check for the base class; nothing of it is used.
+    """
 
-    def attach(self, loader: DataLoader[Any], cursor: Cursor, feed: Feed, began: float) -> None:
-        self._cursor, self._feed = cursor, feed
-        self._index_sampler = torch_private.index_sampler(loader)
-        self._reported_length = torch_private.reported_stream_length(loader)
-        self._ready.clear()
-        self._ended = False
-        self._began = began
-        self._last = perf_counter()
-        self._stats.wait_s += self._last - began
-        self._stats.loop_s += self._last - began
-        self._stats.first_batch_s = None
-        self._checkup_due = 0.0
-        for observer in epoch_observers:
-            observer(loader)
-
-    def own_session(self) -> None:
-        weakref.finalize(self, self._session.close)
-
-    def end_session_with_epoch(self) -> None:
-        self._ends_session = True
-        self._feed.when_loaded(self._session.staff.dismiss)
+    def __init__(self, config: Config, stats: Stats, epoch: Epoch, began: float) -> None:
+        self._config, self._stats = config, stats
+        self._epoch, self._bookkeeper, self._session = epoch, epoch.bookkeeper, epoch.session
+        self._ready, self._cursor, self._stage = epoch.ready, epoch.cursor, epoch.session.stage
+        self._reported_length = config.reported_length
+        self._timer = WaitTimer(stats, began)
+        self._bookkeeper.report_restart()
 
     def __next__(self) -> Any:
-        ready = self._ready
+        ready, cursor, bookkeeper = self._ready, self._cursor, self._bookkeeper
+        if cursor.delivered >= bookkeeper.next_check or bookkeeper.progress.current is not cursor:
+            try:
+                self._check_in()
+            except KeyboardInterrupt:  # It is no peek all the same.
+                self._check_in()
+                raise
         if not ready:
             # The range costs more than a small batch does.
             if _profiler_running():
@@ -73,79 +63,117 @@ class EpochIterator(torch_private.BaseIterator):
                 raise StopIteration
         batch = ready.popleft()
         if type(batch) is Deferred:
-            batch = batch.next()
-        self._cursor.delivered += 1
+            try:
+                batch = batch.next()
+            except StopIteration:  # There were fewer than had been deferred.
+                ready.clear()
+                return self.__next__()
+        cursor.delivered += 1
         self._stats.batches += 1
         if type(batch) is Failure:
             try:
                 batch.throw()
             finally:
                 del batch
-        if self._reported_length is not None and self._cursor.delivered > self._reported_length:
+        if self._reported_length is not None and cursor.delivered > self._reported_length:
             warnings.warn(
                 f"Length of IterableDataset was reported to be {self._reported_length}, but "
-                f"{self._cursor.delivered} samples have been fetched. Do all workers yield them?",
+                f"{cursor.delivered} samples have been fetched. Do all workers yield them?",
                 stacklevel=2,
             )
         return batch if self._stage is None else self._stage.finish(batch)
 
+    def _check_in(self) -> None:
+        if not self._epoch.has_ended:
+            self._bookkeeper.check_in()
+
     def fill(self) -> bool:
         """Load what comes next without delivering it. Returns whether there is anything."""
-        if self._ended or self._ready:
-            return bool(self._ready)
-        session, stats = self._session, self._stats
-        if session.staff.line is not None:
-            self._check_workers()
-        if stats.observer is not None:
-            stats.observer.asked()
-        start = perf_counter()
-        try:
-            self._feed.fill(self._ready)
-        except LoaderTimeout:
-            raise
-        except BaseException:
-            if session.staff.line is not None:  # An interruption may have come in mid-step.
-                session.close()
-            raise
-        end = perf_counter()
-        stats.wait_s += end - start
-        stats.loop_s += end - self._last
-        self._last = end
-        if end - start > _NOTED_WAIT_S:
-            stats.spans.append(Span(TRAINER, start, end))
-        if stats.observer is not None:
-            stats.observer.answered()
-        if end > self._checkup_due:
-            self._checkup_due = end + _CHECKUP_INTERVAL_S
-            if stats.first_batch_s is None:
-                stats.first_batch_s = end - self._began
-            stats.checkup()
-        if self._ready:
-            return True
-        self._ended = True
-        if self._ends_session:
-            session.close(completed=True)
-        return False
+        epoch = self._epoch
+        if not (epoch.has_ended or self._ready):
+            self._timer.asked()
+            epoch.load()
+            if self._session.has_workers and not self._session.is_closed:
+                self._after_filling()
+            self._timer.answered()
+            if not self._ready:
+                self._end()
+        return bool(self._ready)
 
-    def _check_workers(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError("an iterator with workers cannot be used in a forked child")
-        if self._session.closed and not self._cursor.finished:
-            raise RuntimeError(
-                "this iterator's workers were stopped, by close(), an interruption or an earlier "
-                "error. Call iter(loader) for a new epoch, or load its state_dict() to go on."
-            )
+    def _after_filling(self) -> None:
+        if not self._session.keeps_workers and self._epoch.dispatch.is_loaded:
+            self._session.dismiss()
 
-    def abandon(self) -> None:
-        """Give up the rest of the epoch, and leave the workers ready for another."""
-        self._ready.clear()
-        self._ended = True
-        if not self._session.closed:
+    def _end(self) -> None:
+        error = self._epoch.end()
+        if self._is_last():
+            self._session.close(completed=True)
+        if error is not None:
             try:
-                self._feed.abandon()
-            except BaseException:
-                self._session.close()
-                raise
+                raise error
+            finally:
+                del error  # The traceback refers to this frame.
+
+    def _is_last(self) -> bool:
+        """Whether the workers end with this epoch."""
+        return not self._session.keeps_workers
 
     def __len__(self) -> int:
-        return len(self._index_sampler)
+        config = self._config
+        return planner.sharded_length(config) if config.options.shard else len(config.sampler)
+
+
+class LoaderIterator(EpochIterator):
+    """The iterator of `iter(loader)`. It owns its session: with `persistent_workers`, for good.
+
+    `read` gives the configuration of the loader that torch passes to `_reset`.
+    """
+
+    def __init__(self, engine: Engine, loader: Any, read: Callable[[Any], Config]) -> None:
+        self._engine, self._read = engine, read
+        self._alias: weakref.ref[LoaderIterator] | None = None
+        self._begin(loader, None)
+
+    def _begin(self, loader: Any, session: Session | None) -> None:
+        began, config = perf_counter(), self._read(loader)
+        if session is not None:
+            config = config._replace(workers=self._config.workers)
+        epoch = self._engine.open_next(config, session)
+        if epoch.session is not session:
+            self._lease = Lease(epoch.session.close)
+        super().__init__(config, self._engine.stats, epoch, began)
+        self._hand_to(self)
+        for observer in epoch_observers:
+            observer(loader)
+
+    def _hand_to(self, holder: LoaderIterator) -> None:
+        """The epoch is left when `holder` is dropped."""
+        if (earlier := vars(self).get("_leave")) is not None:
+            earlier.detach()
+        self._leave = weakref.finalize(holder, self._epoch.leave)
+        self._leave.atexit = False
+
+    def for_the_loop(self) -> LoaderIterator:
+        """A second object with the same attributes, for an iterator that the loader keeps.
+
+        A peek shows by the loop's dropping its iterator, and the loader never drops this one.
+        """
+        alias = self._alias() if self._alias else None
+        if alias is None:
+            alias = object.__new__(LoaderIterator)
+            alias.__dict__, self._alias = self.__dict__, weakref.ref(alias)
+        self._hand_to(alias)
+        return alias
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._leave()
+        self._epoch.abandon()
+        self._begin(loader, self._session)
+
+    def _shutdown_workers(self) -> None:
+        """Scripts call this on torch's iterator."""
+        self._session.close()
+
+
+#: Each is called with any loader that begins an epoch.
+epoch_observers: list[Callable[[Any], object]] = []

@@ -1,231 +1,254 @@
-"""One set of workers, and the choice of a feed for each epoch that they serve."""
+"""One set of workers, and all the sending to them and waiting for them."""
 
 from __future__ import annotations
 
-import dataclasses
+import math
 import os
-from collections import deque
-from collections.abc import Iterator
-from typing import Any
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from feedline.devices.stages import stage_for
-from feedline.engine.feed import Feed
-from feedline.engine.lazy_feed import LazyFeed
-from feedline.engine.local_stream_feed import LocalStreamFeed
-from feedline.engine.map_feeds import MatchingFeed, SeededFeed
-from feedline.engine.resources import Resources
-from feedline.engine.seeded_local_feed import SeededLocalFeed
-from feedline.engine.staff import Staff
-from feedline.engine.stream_feed import StreamFeed
+from feedline.batch.result import Deferred, Failure
+from feedline.devices.stages import Stage
+from feedline.engine.dispatch import Capacity, Dispatch
+from feedline.engine.in_process import InProcess
 from feedline.engine.tally import Tally
-from feedline.engine.trial_feed import TrialFeed
-from feedline.fetch.make import make_fetcher
-from feedline.fetch.map_fetcher import MapFetcher
+from feedline.engine.window import Assignment, Inbox, Window
 from feedline.fetch.recipe import Recipe
-from feedline.fetch.stream_fetcher import StreamFetcher
-from feedline.options import Options
-from feedline.plan import epoch_calls, samplers
-from feedline.plan.orders import Order
-from feedline.plan.own_state import is_stateful
-from feedline.plan.planner import batching, matching_draws, plan_epoch
-from feedline.plan.ranks import Share
-from feedline.plan.sampler_draws import SeededDraws
-from feedline.plan.schedule import Cursor, Schedule
-from feedline.randomness.generators import draw_seed, global_handles, mix, twin_salts
-from feedline.randomness.search import locate_generators, shares_state
-from feedline.sources.containers import epoch_listeners
-from feedline.system.ranks import own_rank, world_size
+from feedline.plan.progress import Cursor
+from feedline.stats import Decision, Span
+from feedline.tuning import pacing
+from feedline.tuning.monitor import Monitor
+from feedline.tuning.placement import Trial
+from feedline.workers.pool import Pool, Result
+
+STALL_WARNING_S = 60.0
+_STAGED_EARLY_BYTES = 256 << 10
 
 
-def sampler_listeners(loader: DataLoader[Any]) -> list[Any]:
-    """The outermost of the user's samplers that has `set_epoch`; it tells those inside it."""
-    chain = samplers.chain(batching(loader)[0])
-    listening = [link for link in chain if callable(getattr(type(link), "set_epoch", None))]
-    return [link for link in listening[:1] if not isinstance(link, samplers.Scheduled)]
+class LoaderTimeout(RuntimeError):
+    """Unlike other errors of the loader's own, this one leaves the iterator usable."""
+
+
+class Pools(NamedTuple):
+    """Where a session may load."""
+
+    #: Loads in the training process, or None.
+    in_process: InProcess | None
+    #: Starts the workers, or None.
+    start_workers: Callable[[], Pool] | None
+    #: Frees the shared memory that they have used: all of it, or what the next epoch won't need.
+    free_memory: Callable[[bool], object]
+    #: Tunes their number, and chooses between the two if there are both.
+    monitor: Monitor | None = None
+    trial: Trial | None = None
 
 
 class Session:
-    """It refers to no loader, so that an iterator that the loader keeps forms no cycle."""
+    """A set of workers that were given one `recipe`, and the `window` of their batches.
+
+    It serves one epoch, or with `keeps_workers` all: that is `persistent_workers` and `epochs()`.
+    Where it has no workers, or "auto" finds them slower, it loads in the training process.
+    """
 
     def __init__(
         self,
-        loader: DataLoader[Any],
-        options: Options,
-        resources: Resources,
-        schedule: Schedule,
-        share: Share,
-        seed: int | None,
-        announces_epochs: bool,
+        recipe: Recipe,
+        pools: Pools,
+        window: Window,
+        tally: Tally,
+        make_dispatch: Callable[[Cursor, Inbox], Dispatch],
+        *,
+        keeps_workers: bool = False,
+        timeout_s: float = 0,
+        stage: Stage | None = None,
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
-        self._options, self._resources, self._schedule = options, resources, schedule
-        self._share, self._seed = share, seed
-        #: Whether we call `set_epoch`, and need not keep torch's pace: `epochs()` or seeded mode.
-        self._announces = announces_epochs or seed is not None
-        self._workers = int(loader.num_workers)
-        self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
-        self._timeout_s, self._persistent = loader.timeout, loader.persistent_workers
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
-        if not self._workers and self._timeout_s:
-            raise AssertionError("timeout needs num_workers > 0")
-        if self._workers and self._prefetch == 0:
-            raise AssertionError("prefetch_factor must be above 0")
-        self._pid = os.getpid()
-        self._recipe: Recipe | None = None
-        self._fetcher: Any = None
-        self._tally = Tally(resources.stats)
-        self.stage = stage_for(loader, options, resources.arena)
-        self.staff = Staff(loader, options, resources, self._tally, self.stage)
-        self.closed = False
-        resources.stats.mode = "matching" if seed is None else "seeded"
-        resources.stats.workers, resources.stats.auto = 0, options.auto
-        resources.sessions.add(self)
+        self._in_process, self._start_workers, self._free_memory, self._monitor, self._trial = pools
+        self.recipe, self.window, self.stage = recipe, window, stage
+        self.keeps_workers, self._tally, self._make_dispatch = keeps_workers, tally, make_dispatch
+        self._timeout_s, self._clock = timeout_s, clock
+        self._workers: Pool | None = None
+        #: Whether tasks now go to the workers, and whether the last of those are awaited.
+        self.is_on_workers = self._is_leaving_workers = False
+        self._pid, self._quiet_since, self._has_warned = os.getpid(), 0.0, False
+        self.is_closed = False
 
-    def _announce(self, loader: DataLoader[Any], cursor: Cursor) -> bool:
-        """Call `set_epoch` where we see to that. Returns whether workers cannot do the same."""
-        datasets = epoch_listeners(loader.dataset)
-        listeners = [*sampler_listeners(loader), *datasets]
-        self._schedule.sampler_epoch = cursor.epoch
-        if not self._announces:
-            cursor.told = list(map(epoch_calls.epoch_attribute, listeners))
-            return False
-        epoch_calls.watch(listeners, self._schedule)
-        # Ranks may have drawn different seeds, and may need their datasets to agree.
-        common = world_size() == 1 or self._options.shard or self._options.seed is not None
-        seed = self._seed if common else None
-        told = [epoch_calls.tell(listener, cursor.epoch, seed) for listener in listeners]
-        if datasets and self.staff.line is not None:
-            self.staff.told += (told[-1],)
-        return sum(map(epoch_calls.drew, datasets)) > 0
+    @property
+    def has_workers(self) -> bool:
+        return self._workers is not None
 
-    def open(self, loader: DataLoader[Any], cursor: Cursor) -> Feed:
-        """Begin an epoch, with the calls to the sampler and the draws in torch's order."""
-        copies_are_stale = self._announce(loader, cursor)
-        order = None
-        if not self._is_stream:
-            order = plan_epoch(loader, self._options, cursor, self._share, self._seed)
-            order.restart()
-            if cursor.total is not None:
-                self._tally.epoch_samples = cursor.total * cursor.step // self._share.ranks
-        if self._recipe is None:
-            self._recipe = self._make_recipe(loader, cursor)
-            if order is not None and self._workers and self._seed is None:
-                order.restart()  # torch asks twice, and an eager sampler draws twice.
-        if self._is_stream and self._seed is None:
-            cursor.base_seed = self._recipe.seed
-        if self.staff.line is None:
-            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch)
-        elif copies_are_stale:
-            # In matching mode, new workers with the old seed would repeat the old ones' draws.
-            seed = self._recipe.seed
-            seed = seed if self._recipe.seeded else mix(seed, cursor.epoch) >> 2
-            self._recipe = dataclasses.replace(self._recipe, epoch=cursor.epoch, seed=seed)
-            self.staff.replace(self._recipe)
-        feed = self._stream_feed(cursor) if order is None else self._map_feed(order)
-        feed.start()
-        return feed
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is the copy in a forked child."""
+        return os.getpid() != self._pid
 
-    def has_more(self, loader: DataLoader[Any], cursor: Cursor) -> bool:
-        """Whether the epoch has a batch after this place. The cursor is used up."""
-        if self._is_stream:
-            dataset = loader.dataset
-            if not self._workers and isinstance(dataset, Iterator) and not is_stateful(dataset):
-                return True  # Trying would consume it.
-            ready: deque[Any] = deque()
-            self.open(loader, cursor).fill(ready)
-            return bool(ready)
-        if isinstance(batching(loader)[0], Iterator):
+    @property
+    def is_broken(self) -> bool:
+        """Whether batches that were under way are lost."""
+        if self._in_process is not None and self._in_process.is_interrupted:
             return True
-        self._announce(loader, cursor)
-        order = plan_epoch(loader, self._options, cursor, self._share, self._seed)
-        order.restart()
-        run = order.take(len(cursor.ahead) + 1)
-        return run is not None and len(run.numbers) > len(cursor.ahead)
+        return self.is_closed and self.has_workers
 
-    def _make_recipe(self, loader: DataLoader[Any], cursor: Cursor) -> Recipe:
-        seed = self._seed
-        if seed is None:
-            drawn = draw_seed(loader.generator)
-            seed = cursor.base_seed or drawn  # A stream must be replayed as it first ran.
-        elif loader.worker_init_fn and not self._splits_by_rank(loader):
-            # Lightning's and transformers' set ranks apart there, and our seeding overrides it.
-            seed = mix(seed, own_rank()) if own_rank() else seed
-        recipe = Recipe(
-            dataset=loader.dataset,
-            collate_fn=loader.collate_fn,
-            worker_init_fn=loader.worker_init_fn,
-            batch_size=loader.batch_size,
-            batched=loader.batch_sampler is not None,
-            drop_last=loader.drop_last,
-            seeded=self._seed is not None,
-            seed=seed,
-            epoch=cursor.epoch,
-            threads=self._options.threads,
-            skip_errors=self._options.on_error == "skip",
-        )
-        if recipe.seeded and self._workers:
-            owned = locate_generators(loader.dataset, loader.collate_fn)
-            recipe = dataclasses.replace(recipe, twins=twin_salts(owned))
-        return recipe if self.stage is None else self.stage.prepare(recipe)
+    def missed_calls(self) -> tuple[Any, ...] | None:
+        """The calls to `set_epoch` that the workers must repeat; None if they cannot."""
+        return self.recipe.follower.calls() if self.has_workers else ()
 
-    def _splits_by_rank(self, loader: DataLoader[Any]) -> bool:
-        return bool(self._options.shard or samplers.existing_sharding(batching(loader)[0]))
+    @property
+    def can_serve_again(self) -> bool:
+        """Whether it can be brought to a further epoch."""
+        if self.has_workers and not self.keeps_workers:
+            return False
+        return not self.is_closed and self.missed_calls() is not None
 
-    def _stream_feed(self, cursor: Cursor) -> Feed:
-        assert self._recipe is not None
-        if self._workers:
-            line, told = self.staff.hire(self._recipe, self._workers), self.staff.told
-            in_order = self._in_order or self._seed is not None
-            check = self._resources.repeat_check
-            return StreamFeed(line, cursor, told, self._prefetch or 2, in_order, check)
-        if self._seed is None:
-            draws = matching_draws(cursor, global_handles(), [])
-        else:
-            draws = SeededDraws(self._seed, cursor.epoch, [], among_ranks=False)
-        feed = LocalStreamFeed(StreamFetcher(self._recipe, False), cursor, draws, self._tally)
-        feed.open()
-        return feed
+    def begin_epoch(self, cursor: Cursor) -> Dispatch:
+        """Start the workers, if they are wanted and not running."""
+        total, layout = cursor.order.total, cursor.order.layout
+        dispatch = self._make_dispatch(cursor, self.window.inbox(layout.epoch))
+        self._tally.begin_epoch(total and total * (layout.batch_size or 1))
+        if self._trial is not None:
+            self._trial.begin_epoch()
+        if self._in_process is None or (self._trial is not None and self._trial.wants_workers):
+            self._go_to_workers()
+        self._tally.note_workers(self.size)
+        return dispatch
 
-    def _local_feed(self, fetcher: MapFetcher, order: Order) -> Feed:
-        if fetcher.recipe.threads > 1 or (fetcher.recipe.seeded and not fetcher.pure):
-            return SeededLocalFeed(fetcher, order, self._tally, self._resources.habits)
-        return LazyFeed(fetcher, order, self._tally)
+    def _go_to_workers(self) -> None:
+        assert self._start_workers is not None
+        began = self._clock()
+        if self._workers is None:
+            self._workers = self._start_workers()
+        self.is_on_workers, self._is_leaving_workers = True, False
+        if self._monitor is not None and not self.window.in_flight:
+            self._monitor.restart()  # The time between epochs is no step.
+        if self._trial is not None:
+            self._trial.note_wait(self._clock() - began)
 
-    def _map_feed(self, order: Order) -> Feed:
-        recipe, options, staff = self._recipe, self._options, self.staff
-        assert recipe is not None
-        # With workers, it only tells what kind of dataset this is.
-        if self._fetcher is not None:
-            self._fetcher.close()
-        fetcher = self._fetcher = make_fetcher(recipe)
-        assert isinstance(fetcher, MapFetcher)
-        if not self._workers:
-            return self._local_feed(fetcher, order)
-        if not recipe.seeded:
-            line, order.told = staff.hire(recipe, self._workers), staff.told
-            # After a `break`, kept workers would show how far they had got.
-            run_ahead = fetcher.pure or self._announces or not self._persistent
-            run_ahead = run_ahead and not shares_state(recipe.dataset, recipe.collate_fn)
-            prefetch = self._prefetch or 2
-            return MatchingFeed(line, order, recipe.threads, prefetch, self._in_order, run_ahead)
-        divisible = fetcher.divisible and recipe.threads == 1 and not options.cluster
+    @property
+    def size(self) -> int:
+        return self._workers.size if self._workers and self.is_on_workers else 0
 
-        def on_workers() -> SeededFeed:
-            line, order.told = staff.hire(recipe, 1 if divisible else self._workers), staff.told
-            return SeededFeed(line, order, recipe.threads, self._prefetch, divisible)
+    def load_here(self, dispatch: Dispatch, may_defer: bool) -> list[Any]:
+        assert self._in_process is not None
+        return self._in_process.load(dispatch, may_defer and not self._tally.is_watched)
 
-        wants_workers = recipe.worker_init_fn or self._timeout_s or fetcher.runs_user_code
-        if wants_workers or not (options.auto and divisible):
-            return on_workers()
-        local = self._local_feed(fetcher, order)
-        return TrialFeed(order, local, on_workers, self._resources.placement, self._tally.stats)
+    def capacity(self) -> Capacity:
+        window, pool = self.window, self._workers
+        assert pool is not None
+        is_blocked = window.holds_back or self._is_leaving_workers
+        room = 0 if is_blocked else window.room(pool.full)
+        per_task = pacing.batches_per_task(window.estimate, self.recipe.threads)
+        depth = self._monitor.tuning.depth if self._monitor else 0
+        workers = pool.size or 1  # They may have been dismissed.
+        return Capacity(workers, room, window.in_flight, window.estimate, per_task, depth)
+
+    def send(self, assignments: Sequence[Assignment], epoch_calls: tuple[Any, ...] = ()) -> None:
+        """Submit these and earlier ones, as far as they fit."""
+        window, pool = self.window, self._workers
+        assert pool is not None
+        if epoch_calls:
+            assignments = [a._replace(task=a.task.after(epoch_calls)) for a in assignments]
+        window.hold(assignments)
+        while window.holds_back and (released := window.release(pool.full)) is not None:
+            pool.submit(*released)
+            self._tally.note_in_flight(int(window.in_flight * window.estimate.bytes))
+
+    def receive(self, wait: bool) -> None:
+        """Put what has arrived into the window. With `wait`, block until there is news."""
+        assert self._workers is not None
+        began = self._clock()
+        results = self._workers.poll(self._patience_s(began) if wait else 0)
+        now = self._clock()
+        if not wait or any(result.numbers for result in results):
+            self._quiet_since = now
+        if wait and self._monitor is not None:
+            self._monitor.note_wait(now - began)
+        if self._trial is not None:
+            self._trial.note_wait(now - began)
+        for result in results:
+            self._accept(result)
+
+    def _patience_s(self, now: float) -> float:
+        assert self._workers is not None
+        quiet_s = now - self._quiet_since
+        if self._timeout_s and quiet_s >= self._timeout_s:
+            cause = f"DataLoader timed out after {self._timeout_s} seconds."
+            raise LoaderTimeout(f"{cause} {self._workers.describe()}")
+        if quiet_s > STALL_WARNING_S and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"No batch has arrived for {STALL_WARNING_S:g} seconds. A lock that was held "
+                f"when the workers were forked is a common cause. {self._workers.describe()}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self._timeout_s - quiet_s if self._timeout_s else sys.maxsize
+
+    def _accept(self, result: Result) -> None:
+        epoch, numbers, outcomes, notes, worker, cost, span = result
+        if cost is not None:
+            self.window.estimate.update(cost)
+            self._tally.add(cost, epoch, Span(worker, *span))
+            if self._monitor is not None:
+                self._monitor.note(cost)
+        if self.stage is not None and self.window.estimate.bytes >= _STAGED_EARLY_BYTES:
+            unstaged = (Failure, Deferred, type)
+            outcomes = [o if isinstance(o, unstaged) else self.stage.start(o) for o in outcomes]
+        self.window.arrive(epoch, numbers, outcomes, notes)
+
+    def tune(self, delivered: int, left: float = math.inf) -> None:
+        """Let "auto" act on what it has seen. `left` batches are yet to be delivered."""
+        if self._monitor is None:
+            return
+        if self._workers is not None and self.is_on_workers and not self._is_leaving_workers:
+            self._monitor.note_delivered(delivered)
+            if left and (tuning := self._monitor.decision(self._workers)) is not None:
+                self._workers.resize(tuning.workers)
+                decision = Decision(tuning.workers, tuning.depth, tuning.reason)
+                self._tally.note_decision(decision, self.size)
+        if self._trial is not None:
+            self._choose_a_place(self._trial, left)
+
+    def _choose_a_place(self, trial: Trial, left: float) -> None:
+        assert self._in_process is not None
+        if self.is_on_workers:
+            if not self._is_leaving_workers and (reason := trial.judge_workers(left == 0)):
+                self._is_leaving_workers = True
+                self._tally.note_decision(Decision(0, 1, reason), 0)
+            self.is_on_workers = not (self._is_leaving_workers and self.window.is_idle)
+        elif self._in_process.is_idle and (reason := trial.judge_in_process(left)):
+            self._go_to_workers()
+            self._tally.note_decision(Decision(self.size, 1, reason), self.size)
+
+    def drain(self, epoch: int) -> None:
+        """Give up an epoch. Workers do all that torch's would have, since they may keep state."""
+        if self.is_on_workers:
+            self.receive(wait=False)
+        while self.is_on_workers and self.window.open_batches(epoch):
+            self.window.inbox(epoch).clear()
+            self.send(())
+            self.receive(wait=True)
+        if self._in_process is not None:
+            self._in_process.forget()
+        self.window.forget(epoch)
+
+    def dismiss(self) -> None:
+        """Let the workers go, without waiting for them."""
+        if self._workers is not None:
+            self._workers.dismiss()
 
     def close(self, completed: bool = False) -> None:
-        if self.closed or os.getpid() != self._pid:
+        """`completed` keeps the shared memory for the next epoch."""
+        if self.is_closed or self.is_inherited:
             return
-        self.closed = True
-        self.staff.close(completed)
-        for part in (self._fetcher, self.stage):
+        self.is_closed = True
+        if self._workers is not None:
+            self._workers.end()
+        self.window.forget()
+        for part in (self._in_process, self.stage):
             if part is not None:
                 part.close()
+        if self.has_workers:
+            self._free_memory(not completed)

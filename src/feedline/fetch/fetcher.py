@@ -6,14 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
-from feedline.batch.collate import Allocate, Collator, default_collate_is_stock, to_tensors
+from feedline.batch.collate import Allocate, Collator, to_tensors
 from feedline.batch.result import Cost, Failure, Raw
 from feedline.batch.task import Task, describe
 from feedline.fetch.recipe import Recipe
-from feedline.randomness.seeder import Seeder
-from feedline.sources.containers import epoch_listeners
 
 # The cells of `Fetcher.held`. In a worker they are shared, so that the trainer can name the
 # sample after a crash, and can ask the worker to stop.
@@ -26,62 +23,59 @@ class Stopped(BaseException):
 
 
 class Sink:
-    """Collects a run's outcomes, in order."""
+    """Collects a task's outcomes, in order."""
 
     def __init__(self) -> None:
         self.outcomes: list[Any] = []
         #: How many outcomes have left for good, and are no longer in the list.
         self.sent = 0
-        #: While set, outcomes may leave only when it returns true.
-        self.check: Callable[[], bool] | None = None
 
     def add(self, outcome: Any) -> bool:
-        """Returns whether to go on with the run."""
+        """Returns whether to go on with the task."""
         self.outcomes.append(outcome)
         return True
 
-    def settle(self, verdict: Callable[[], bool]) -> bool:
-        """End `check`, and drop the outcomes that have not left unless the verdict is true."""
-        passed = verdict()
-        if not passed:
-            self.outcomes.clear()
-        self.check = None
-        return passed
-
 
 class Fetcher:
-    """An outcome is a batch or a `Failure`. In a worker, a batch may be `Raw`."""
+    """Turns tasks into outcomes: a batch or a `Failure` each. A worker's batch may be `Raw`."""
 
+    #: Whether batches may be loaded in the training process before the loop asks for them.
+    may_load_ahead = False
     #: Whether batches can be made in pieces, by several workers.
     divisible = False
-    #: Whether no user code runs and nothing is drawn.
-    pure = False
 
-    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
-        self.recipe, self.in_worker = recipe, in_worker
-        self.default_collation = (
-            recipe.batched and recipe.collate_fn is default_collate and default_collate_is_stock()
-        )
-        self.batch_transform: Callable[[Any], Any] | None = None
+    def __init__(self, in_worker: bool) -> None:
+        self.in_worker = in_worker
         self.allocate: Allocate = np.empty
         self.held: Any = [0, NO_ROW, 0]
         self.cost = Cost()
-        self.seeder: Seeder | None = None
-        self.epoch: int | None = None
-        self._told = 0
         self.collator = Collator(tensors=not in_worker)
+        #: What the trainer needs to know besides each outcome, if anything.
+        self.notes: list[Any] = []
 
-    def load_task(self, run: Task, sink: Sink) -> None:
+    def load_task(self, task: Task, sink: Sink) -> None:
         raise NotImplementedError
 
-    def begin(self, run: Task) -> bool:
-        """Get ready for the run's epoch. Returns whether the dataset may have changed."""
-        self.epoch = run.epoch
-        missed, self._told = run.told[self._told :], len(run.told)
-        for epoch in missed if self.in_worker else ():
-            for dataset in epoch_listeners(self.recipe.dataset):
-                dataset.set_epoch(epoch)
-        return bool(missed)
+    def take_notes(self) -> list[Any]:
+        notes, self.notes = self.notes, []
+        return notes
+
+    def close(self) -> None:
+        pass
+
+
+class RecipeFetcher(Fetcher):
+    """What loading a map dataset and a stream have in common."""
+
+    def __init__(self, recipe: Recipe, worker_id: int | None) -> None:
+        super().__init__(in_worker=worker_id is not None)
+        self.recipe, self.worker_id = recipe, worker_id
+        self.default_collation = recipe.collates_by_default
+        self.batch_transform: Callable[[Any], Any] | None = None
+
+    def follow(self, task: Task) -> bool:
+        """Bring the dataset to the task's epoch. Returns whether it may have changed."""
+        return self.recipe.follower.follow(task.epoch_calls) if self.in_worker else True
 
     def collate(self, samples: Any, keys: Any) -> Any:
         collator = self.collator
@@ -113,6 +107,3 @@ class Fetcher:
 
     def collation_failure(self, error: Exception, keys: Any) -> Failure:
         return Failure(error, f"collating the indices {describe(keys)}")
-
-    def close(self) -> None:
-        pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -14,18 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.batch.collate import RowPlacer, to_tensors
 from feedline.batch.result import Failure, Raw, Skipped
 from feedline.batch.task import Task, describe, name_sample
-from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, Fetcher, Sink, Stopped
+from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, RecipeFetcher, Sink, Stopped
+from feedline.fetch.reading import Reading, reading_of
 from feedline.fetch.recipe import Recipe
 from feedline.fetch.substitutes import candidates
+from feedline.plan import own_state
 from feedline.protocol import BatchContext, Indices, reader
-from feedline.randomness.seeder import Seeder
-from feedline.sources.containers import (
-    as_source,
-    batch_transform_of,
-    checked_indices,
-    needs_getitems,
-    without_subsets,
-)
+from feedline.sources.containers import checked_indices, without_subsets
 
 # For faster samples, timing and placing each one would cost more than a few percent.
 _CAREFUL_SAMPLE_S = 30e-6
@@ -58,101 +53,95 @@ def _declining_on_error(read: Callable[[Indices, BatchContext], Any]) -> Callabl
     return attempt
 
 
-class MapFetcher(Fetcher):
-    """`load_task` seeds as the mode demands. Without seeding, `prepare` and `load` will do."""
+class MapFetcher(RecipeFetcher):
+    """`load_task` seeds as the seeder demands. If `may_defer`, `prepare` and `load` will do."""
 
-    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
-        super().__init__(recipe, in_worker)
-        self._look_at_dataset()
-        self._careful = True
-        #: The seeder, while samples are being seeded.
-        self._seeding: Seeder | None = None
-        self._position = 0
+    def __init__(self, recipe: Recipe, worker_id: int | None, reading: Reading | None) -> None:
+        super().__init__(recipe, worker_id)
+        self._adopt(reading or reading_of(recipe))
+        self._careful, self._seeds_samples = True, False
+        self._epoch: int | None = None
+        self._position = self._calls_followed = 0
+        self._stateful_parts = own_state.stateful_parts(recipe.dataset)
 
-    def _look_at_dataset(self) -> None:
-        recipe, dataset = self.recipe, self.recipe.dataset
-        self._source = as_source(dataset) if recipe.batched else None
-        self._getitems = (
-            recipe.batched and self._source is None and needs_getitems(dataset, recipe.seeded)
-        )
-        if recipe.batched and not self._getitems:
-            self.batch_transform = batch_transform_of(dataset)
-        if not recipe.batched and batch_transform_of(dataset):
-            raise ValueError("a batch_transform needs batches, but batch_size is None")
+    def _adopt(self, reading: Reading) -> None:
+        self.reading, self._source = reading, reading.source
+        self.batch_transform, self.divisible = reading.batch_transform, reading.divisible
         self._read_batch: Callable[[Indices, BatchContext], Any] | None = None
         if self._source is not None and self.default_collation:
             read = self._source.read_batch
-            self._read_batch = _declining_on_error(read) if recipe.skip_errors else read
-        self.divisible = self.default_collation and not (self._getitems or self.batch_transform)
-        self.pure = self.divisible and self._source is not None and self._source.pure
-        self.runs_user_code = (
-            not self.divisible or self._source is None or self._source.runs_user_code
-        )
+            self._read_batch = _declining_on_error(read) if self.recipe.skip_errors else read
 
-    def enter(self, run: Task) -> None:
-        recipe = self.recipe
-        if run.epoch == self.epoch and len(run.told) == self._told:
+    @property
+    def may_defer(self) -> bool:
+        is_plain = self.recipe.threads == 1 and not self.recipe.skip_errors
+        return is_plain and (self.reading.pure or not self.recipe.seeder.is_per_sample)
+
+    @property
+    def may_load_ahead(self) -> bool:  # type: ignore[override]
+        # A `collate_fn` may fill one buffer again and again, and a state must not run ahead.
+        return self.recipe.seeder.is_per_sample and self.divisible and not self._stateful_parts
+
+    def _enter(self, task: Task) -> None:
+        if task.epoch == self._epoch and len(task.epoch_calls) == self._calls_followed:
             return
-        if changed := self.begin(run):
-            self._look_at_dataset()
-        if (recipe.seeded and not self.pure) or recipe.threads > 1:
-            self.seeder = self.seeder or Seeder(recipe)
-            self.seeder.enter(run.epoch, changed)
+        changed = self.follow(task) and (self.in_worker or self._epoch is not None)
+        self._epoch, self._calls_followed = task.epoch, len(task.epoch_calls)
+        if changed:
+            self._adopt(reading_of(self.recipe))
+        seeder = self.recipe.seeder
+        seeder.enter(task.epoch, changed, pure=self._source is not None and self._source.pure)
+        self._seeds_samples = seeder.seeds_samples
 
-    def prepare(self, run: Task) -> Any:
+    def prepare(self, task: Task) -> Any:
         """Each batch's keys, for `load`. If there is a source, an array holds checked indices."""
-        self.enter(run)
-        self._run = run
-        keys = run.keys
+        self._enter(task)
+        self._task, keys = task, task.keys
         if self._source is None:
             return keys.tolist() if type(keys) is np.ndarray else list(keys)
         length = len(self._source)
         if type(keys) is np.ndarray:
-            indices = checked_indices(keys, length)
-            return keys.tolist() if indices is None else indices
+            if (indices := checked_indices(keys, length)) is None:
+                return keys.tolist()
+            self._source.prefetch(indices.reshape(-1))
+            return indices
         checked = [checked_indices(batch, length) for batch in keys]
+        if usable := [indices.reshape(-1) for indices in checked if indices is not None]:
+            self._source.prefetch(np.concatenate(usable))
         return [
             list(batch) if indices is None or indices.ndim != 1 else indices
             for batch, indices in zip(keys, checked, strict=True)
         ]
 
-    def load_task(self, run: Task, sink: Sink) -> None:
-        batches = self.prepare(run)
-        seeder = self.seeder
-        if seeder is None:
-            self._load_rest(batches, sink)
-            return
-        while not self._load_under_watch(batches, sink, seeder):
-            seeder.needed = True
-            kept = run.positions[sink.sent :][:1]
-            self.cost.skipped = [s for s in self.cost.skipped if all(s.position < p for p in kept)]
-
-    def _load_under_watch(self, batches: Sequence[Any], sink: Sink, seeder: Seeder) -> bool:
-        """Returns whether every draw was seeded. If not, the outcomes have been dropped."""
-        if seeder.needed is False:
-            with seeder.unseeded():
-                sink.check = lambda: seeder.untouched() and not seeder.may_have_more()
-                self._load_rest(batches, sink)
-            sound = seeder.untouched()
-        else:
-            sink.check, sound = (lambda: not seeder.may_have_more()), True
-            self._load_seeded(batches, sink, seeder)
-        return sink.settle(lambda: not seeder.found_more() and sound)
-
-    def _load_seeded(self, batches: Sequence[Any], sink: Sink, seeder: Seeder) -> None:
-        self._seeding = seeder
+    def load_task(self, task: Task, sink: Sink) -> None:
         try:
-            self._load_rest(batches, sink)
-        finally:
-            self._seeding = None
-            seeder.end_run()
+            batches = self.prepare(task)
+        except Exception as error:  # The user's `set_epoch` may raise.
+            for _ in task.numbers:
+                sink.add(Failure(error, "beginning an epoch"))
+            return
+        seeder = self.recipe.seeder
 
-    def _load_rest(self, batches: Sequence[Any], sink: Sink) -> None:
-        positions = self._run.positions
-        for number in range(sink.sent, len(batches)):
-            self.held[BATCH] = number
-            if not sink.add(self.load(batches[number], positions[number])):
-                break
+        def load_all() -> None:
+            for number, (keys, position) in enumerate(zip(batches, task.positions, strict=True)):
+                self.held[BATCH] = number
+                outcome = self.load(keys, position)
+                if (fault := seeder.fault) is not None:
+                    outcome = Failure(RuntimeError(fault), "seeding", fetching=True)
+                if not sink.add(outcome):
+                    break
+
+        if self.reading.pure:
+            load_all()
+        else:
+            seeder.loading(load_all)
+        self._report()
+
+    def _report(self) -> None:
+        self.cost.remarks += self.recipe.seeder.take_remarks()
+        if self.in_worker and self.recipe.reports_state:
+            states = list(map(own_state.as_it_is, self._stateful_parts))
+            self.notes.append((self.worker_id, states))
 
     def load(self, keys: Any, position: int) -> Any:
         return reader.call(self.batch_transform, self._load, keys, position)
@@ -169,9 +158,7 @@ class MapFetcher(Fetcher):
                 if raw is not None:
                     cost.samples += len(keys)
                     cost.fetch_s += perf_counter() - start
-                    if self.batch_transform:
-                        return self._transform(raw, keys)
-                    return Raw(raw) if self.in_worker else to_tensors(raw)
+                    return self._finish_raw(raw, keys)
             if self.recipe.batched:
                 samples = self._read_samples(keys)
                 count = len(keys) if hasattr(keys, "__len__") else 1
@@ -185,8 +172,7 @@ class MapFetcher(Fetcher):
         cost.fetch_s += fetched - start
         self._careful = fetched - start > _CAREFUL_SAMPLE_S * count
         self.held[ROW] = NO_ROW
-        if self._seeding is not None:
-            self._seed_batch(keys, "collate")
+        self._seed_batch(keys, "collate")
         outcome = self.collate(samples, keys)
         cost.collate_s += perf_counter() - fetched
         return outcome
@@ -210,11 +196,14 @@ class MapFetcher(Fetcher):
         return to_tensors(raw)
 
     def _seed_batch(self, keys: Any, step: str) -> None:
-        if self._seeding is not None and not self.divisible:
+        if not self.divisible:
             indexable = self.recipe.batched and isinstance(keys, (list, tuple, np.ndarray))
-            self._seeding.seed_batch(self._position, (step, *(keys[:1] if indexable else [keys])))
+            label = (step, *(keys[:1] if indexable else [keys]))
+            self.recipe.seeder.seed_batch(self._position, label)
 
-    def _transform(self, raw: Any, keys: Any) -> Any:
+    def _finish_raw(self, raw: Any, keys: Any) -> Any:
+        if not self.batch_transform:
+            return Raw(raw) if self.in_worker else to_tensors(raw)
         start = perf_counter()
         self._seed_batch(keys, "collate")
         try:
@@ -226,37 +215,29 @@ class MapFetcher(Fetcher):
 
     def each_row(self, keys: list[Any]) -> Iterator[int]:
         """Make each sample the current one in turn: seeded, timed, and named if it fails."""
-        held, cost, seeder = self.held, self.cost, self._seeding
+        held, cost = self.held, self.cost
         for row, key in enumerate(keys):
             if held[STOP]:
                 raise Stopped
             held[ROW] = row
-            if seeder is not None:
-                seeder.seed_sample(self._position + row * self._run.stride, key)
-                if seeder.probing:
-                    seeder.mark()
+            self._seed_sample(self._position + row * self._task.stride, key)
             start = perf_counter()
             yield row
-            seconds = perf_counter() - start
-            cost.note_sample(seconds, key)
-            if seeder is not None and seeder.probing:
-                seeder.probed(seconds)
+            cost.note_sample(perf_counter() - start, key)
         held[ROW] = NO_ROW
 
     def row_seeds(self, indices: Indices) -> NDArray[np.uint64] | None:
-        if self.seeder is None:
-            return None
-        positions = self._position + np.arange(len(indices)) * self._run.stride
-        return self.seeder.sample_keys(positions, indices)
+        positions = self._position + np.arange(len(indices)) * self._task.stride
+        return self.recipe.seeder.sample_keys(positions, indices)
 
     def _read_samples(self, keys: Any) -> Any:
         recipe = self.recipe
-        if self._getitems:
+        if self.reading.getitems:
             return self._call_getitems(keys)
         if self._source is not None and type(keys) is np.ndarray:
             samples = None if recipe.skip_errors else self._source.read_samples(keys)
             return self._read_each(keys.tolist(), samples)
-        if self._careful or self._seeding or recipe.skip_errors or type(keys) is not list:
+        if self._careful or self._seeds_samples or recipe.skip_errors or type(keys) is not list:
             return self._read_each(list(keys))
         dataset, keys = without_subsets(recipe.dataset, keys)
         held = self.held
@@ -286,8 +267,6 @@ class MapFetcher(Fetcher):
 
     def _call_getitems(self, keys: Any) -> Any:
         getitems = self.recipe.dataset.__getitems__
-        if self._seeding is not None:
-            self._seeding.needed = True  # Once for a batch is cheap.
         self._seed_batch(keys, "fetch")
         try:
             return getitems(keys)
@@ -311,8 +290,8 @@ class MapFetcher(Fetcher):
         except Exception as error:
             if not self.recipe.skip_errors:
                 raise
-            position = first + row * self._run.stride
-            for key in candidates(self.recipe.dataset, self._run, keys, row, position):
+            position = first + row * self._task.stride
+            for key in candidates(self._task, keys, row, position):
                 self._seed_sample(position, key)
                 try:
                     sample = read(key)
@@ -327,5 +306,5 @@ class MapFetcher(Fetcher):
             ) from error
 
     def _seed_sample(self, position: int, key: Any) -> None:
-        if self._seeding is not None:
-            self._seeding.seed_sample(position, key)
+        if self._seeds_samples:
+            self.recipe.seeder.seed_sample(position, key)

@@ -6,10 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import IterableDataset, default_collate
+
+from feedline.batch.collate import default_collate_is_stock
+from feedline.plan import own_state
+from feedline.plan.listeners import Follower
+from feedline.randomness.seeder import Seeder
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything that is fixed while a set of workers lives."""
+    """Everything that is fixed while a set of workers lives. Each of them gets a copy."""
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
@@ -17,13 +24,29 @@ class Recipe:
     batch_size: int | None  # Only streams need it; a map dataset's batches come from the plan.
     batched: bool
     drop_last: bool
-    seeded: bool
-    #: Seeded mode's seed, or the base seed that matching mode drew.
-    seed: int
+    seeder: Seeder
+    follower: Follower
+    #: The first epoch that they serve.
     epoch: int
+    #: By worker, the dataset's own states to go on from.
+    worker_states: Mapping[int, Any]
+    #: Whether a worker sends those states with each batch of a map dataset.
+    reports_state: bool = False
     threads: int = 1
     skip_errors: bool = False
-    #: For workers, `twin_salts` as it was before any `worker_init_fn`.
-    twins: Mapping[int, int] | None = None
     #: Whether the trainer finishes `protocol.Scaled` columns.
     scales_late: bool = False
+
+    @property
+    def shares_state(self) -> bool:
+        """Whether the dataset has memory in common with its copies, such as a shared tensor."""
+        return self.seeder.search.shares_state
+
+    @property
+    def has_stateful_stream(self) -> bool:
+        is_stream = isinstance(self.dataset, IterableDataset)
+        return is_stream and bool(own_state.stateful_parts(self.dataset))
+
+    @property
+    def collates_by_default(self) -> bool:
+        return self.batched and self.collate_fn is default_collate and default_collate_is_stock()

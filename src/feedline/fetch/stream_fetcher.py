@@ -2,183 +2,129 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import math
-import pickle
-import zlib
-from collections.abc import Iterator
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
+from feedline import protocol
+from feedline.batch.fingerprint import COMPARED_SAMPLES, fingerprint
 from feedline.batch.result import Failure
 from feedline.batch.task import Task
-from feedline.fetch.fetcher import Fetcher, Sink
+from feedline.fetch.fetcher import RecipeFetcher, Sink
 from feedline.fetch.recipe import Recipe
-from feedline.plan.own_state import load_state, only_advanced, save_state
-from feedline.protocol import reader
-from feedline.randomness.generators import (
-    Generators,
-    global_handles,
-    mix,
-    states_from_text,
-    states_to_text,
-)
-from feedline.randomness.seeder import seed_rng_only
+from feedline.plan import own_state
+from feedline.plan.reader import Reader
+from feedline.plan.stream_order import End, Note, Place
 
-#: So many samples of each replica are compared, to tell whether the stream ignores the workers.
-FINGERPRINTED_SAMPLES = 256
-_FINGERPRINT_BUDGET_S = 0.01
-# A state that takes longer to copy is taken less often, and a resume replays the batches since.
-_CHEAP_STATE_S = 0.0005
-_STATE_TIME_SHARE = 0.05
+# Of a stream that may be split, so many samples are compared all the same, to warn of repeats.
+_SAMPLES_COMPARED_ANYWAY = 16
 
 
-class End:
-    """The outcome of asking an exhausted stream. The class itself is the value."""
+class StreamFetcher(RecipeFetcher):
+    """`info_reads` holds the fields of `get_worker_info()` that the user's code has read."""
 
+    def __init__(self, recipe: Recipe, worker_id: int | None, info_reads: set[str]) -> None:
+        super().__init__(recipe, worker_id)
+        self._replica, self._info_reads = worker_id or 0, info_reads
+        self._size = recipe.batch_size or 1
+        self._reader: Reader | None = None
+        self._sent_draws: Any = None
+        self._seeder, self._has_restarted = recipe.seeder, False
+        self._compares = self.in_worker and self._replica < 2
 
-class Start(NamedTuple):
-    """The key of an epoch's first request: where this replica takes up."""
+    def load_task(self, task: Task, sink: Sink) -> None:
+        self._fingerprints: tuple[int, ...] = ()
+        outcome = self.answer(task if task.keys[0] is not None else None)
+        self.notes.append(self._note_for_trainer(has_ended=outcome is End))
+        self._has_restarted = False
+        sink.add(outcome)
 
-    batches: int = 0
-    state: Any = None
+    def answer(self, opening: Task | None) -> Any:
+        """The next batch, or `End`. `opening` is an epoch's first task, which has its place."""
+        if self._seeder.is_per_sample:
+            return self._seeder.streaming(lambda: protocol.reader.call(None, self._answer, opening))
+        return protocol.reader.call(None, self._answer, opening)
 
-
-class Note(NamedTuple):
-    """Goes with each outcome."""
-
-    state: Any
-    fingerprints: list[int]
-
-
-def _fingerprint(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().flatten().double().numpy()  # A tensor's pickle holds an address.
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
-        value = [_fingerprint(item) for item in value]
-    return zlib.crc32(pickle.dumps(value))
-
-
-class StreamFetcher(Fetcher):
-    def __init__(self, recipe: Recipe, in_worker: bool, replica: int = 0) -> None:
-        super().__init__(recipe, in_worker)
-        self._replica = replica
-        self._samples: Iterator[Any] | None = None
-        self._batches = self._replay = 0
-        self._generators = Generators(global_handles() if recipe.seeded else [])
-        self._fingerprinted = 0 if in_worker else FINGERPRINTED_SAMPLES
-        self._fingerprint_s = 0.0
-        self.notes: list[Note] = []
-
-    def enter(self, run: Task) -> None:
-        self._samples = None
-        self.begin(run)
-        self._key = mix(self.recipe.seed, run.epoch, self._replica)
-
-    def open(self, start: Start) -> None:
-        """Call `iter` on the dataset, after `enter`. Errors propagate."""
-        state = start.state or {}
-        if self.recipe.seeded:
-            # Once, and not the stream's own generators: replicas may rely on shuffling alike,
-            # with those or after seeding the global ones themselves.
-            self._generators.seed(self._key)
-            self._unmoved = self._generators.fingerprint()
-            seed_rng_only(self._key)
-        self._samples = reader.call(None, load_state, self.recipe.dataset, state)
-        if self.recipe.seeded and "draws" in state:
-            self._generators.restore(states_from_text(state["draws"]))
-        self._batches = state.get("batches", 0)
-        self._replay, self._state_due = start.batches - self._batches, 0.0
-
-    def _state(self, iterator: Any) -> dict[str, Any] | None:
-        start = perf_counter()
-        if start < self._state_due:
-            return None
-        state = save_state(self.recipe.dataset, iterator)
-        if state is None:
-            self._state_due = math.inf
-            return None
-        state["batches"] = self._batches
-        if self.recipe.seeded and self._generators.fingerprint() != self._unmoved:
-            state["draws"] = states_to_text(self._generators.save())
-        if (seconds := perf_counter() - start) > _CHEAP_STATE_S:
-            self._state_due = start + seconds / _STATE_TIME_SHARE
-        return state
-
-    def load_task(self, run: Task, sink: Sink) -> None:
-        for key in run.keys:
-            try:
-                if key is not None:
-                    self.enter(run)
-                    self.open(key)
-            except Exception as error:
-                self.notes.append(Note(None, []))
-                sink.add(Failure(error, "starting the stream"))
-            else:
-                sink.add(self.load())
-
-    def load(self) -> Any:
-        """The next outcome, or `End`. Its note is appended to `notes`."""
-        self._replay_delivered()
-        start, iterator = perf_counter(), self._samples
+    def _answer(self, opening: Task | None) -> Any:
+        cost, start = self.cost, perf_counter() - self.cost.collate_s
         try:
-            samples = self._read()
+            if opening is not None:
+                self._open(opening, opening.keys[0])
+            if (reader := self._reader) is None or reader.ended:
+                return End
+            outcome = reader.read()
         except Exception as error:
-            self.notes.append(Note(None, []))
-            return Failure(error, f"reading batch {self._batches - 1} of the stream")
-        if not samples:
-            self.notes.append(Note(None, []))
+            if (reader := self._reader) is None:
+                return Failure(error, "starting the stream")
+            outcome = Failure(error, f"reading batch {self._batch_number} of the stream")
+        if reader.is_stateful:
+            self._mark = reader.mark()  # Now, since the loop may go on to change its state.
+        cost.fetch_s += perf_counter() - start - cost.collate_s
+        return outcome
+
+    @property
+    def _batch_number(self) -> int:
+        return self._opening.items // self._size - 1
+
+    def _open(self, task: Task, place: Place) -> None:
+        """Call `iter` on the stream, and go to the place."""
+        self._reader, self._samples, self._sent_draws = None, place.mark.items, None
+        self.follow(task)
+        self._draws = self.recipe.seeder.stream_draws(
+            task.epoch, self._replica, self._size, place.draws
+        )
+        reader = Reader(self.recipe.dataset, self._size, self._draws, self._use, keys=False)
+        self._opening = reader
+        if not place.mark.items:
+            reader.begin()
+        self._has_restarted = bool(place.mark.items) and not reader.seek(place.mark)
+        self._reader, self._mark = reader, place.mark
+
+    def _use(self, samples: list[Any]) -> Any:
+        """The batch of these samples. In a replay, a `collate_fn` runs only since it may draw."""
+        reader, start = self._opening, perf_counter()
+        first = reader.items - self._size
+        self._samples = first + len(samples)
+        if not samples or (len(samples) < self._size and self.recipe.drop_last):
             return End
-        fingerprints, fetched = self._fingerprints(samples), perf_counter()
+        if reader.is_replaying:
+            if not self.default_collation:
+                self.recipe.collate_fn(samples if self.recipe.batched else samples[0])
+            return None
+        compared = _SAMPLES_COMPARED_ANYWAY if self._info_reads else COMPARED_SAMPLES
+        if self._compares and first < compared:
+            self._fingerprints = tuple(map(fingerprint, samples[: compared - first]))
         outcome = self.collate(samples if self.recipe.batched else samples[0], ())
-        self.notes.append(Note(self._state(iterator), fingerprints))
         cost = self.cost
         cost.batches += 1
         cost.samples += len(samples)
-        cost.fetch_s += fetched - start
-        cost.collate_s += perf_counter() - fetched
+        cost.collate_s += perf_counter() - start
         return outcome
 
-    def _replay_delivered(self) -> None:
-        while self._replay and self._samples is not None:
-            self._replay -= 1
-            with contextlib.suppress(Exception):  # It was reported when it first happened.
-                if (samples := self._read()) and not self.default_collation:  # It may draw.
-                    self.recipe.collate_fn(samples if self.recipe.batched else samples[0])
+    def note(self) -> Note:
+        """The place after the last batch."""
+        if (reader := self._reader) is None:
+            return Note()
+        mark = self._mark if reader.is_stateful else reader.mark()
+        return Note(mark, self._draws.saved(), self._samples, restarted=self._has_restarted)
 
-    def _read(self) -> list[Any]:
-        if self._samples is None:
-            return []
-        self._batches += 1
-        if self.recipe.seeded:
-            seed_rng_only(mix(self._key, self._batches))
-        size = self.recipe.batch_size or 1
-        batch = itertools.islice(only_advanced(self._samples), size)
-        samples: list[Any] = reader.call(None, list, batch)
-        if len(samples) < size:
-            self._samples = None
-            if self.recipe.drop_last:
-                return []
-        return samples
+    def _note_for_trainer(self, has_ended: bool) -> Note:
+        note, parts = (
+            self.note(),
+            own_state.stateful_parts(self.recipe.dataset) if has_ended else [],
+        )
+        is_new, self._sent_draws = note.draws is not self._sent_draws, note.draws
+        return note._replace(
+            mark=None if has_ended else note.mark,
+            draws=note.draws if is_new else None,
+            fingerprints=self._fingerprints,
+            may_split=self._reader is None or bool(self._info_reads),
+            drew=bool(self._fingerprints) and self._draws.drew,
+            own_states=list(map(own_state.as_it_is, parts)),
+        )
 
-    def _fingerprints(self, samples: list[Any]) -> list[int]:
-        if self._fingerprinted >= FINGERPRINTED_SAMPLES:
-            return []
-        start = perf_counter()
-        try:
-            found = list(map(_fingerprint, samples[: FINGERPRINTED_SAMPLES - self._fingerprinted]))
-        except Exception:  # Samples need not be picklable.
-            found = []
-        self._fingerprint_s += perf_counter() - start
-        self._fingerprinted += len(found)
-        if not found or (self._fingerprint_s > _FINGERPRINT_BUDGET_S and self._fingerprinted >= 8):
-            self._fingerprinted = FINGERPRINTED_SAMPLES
-        return found
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
 
     def collation_failure(self, error: Exception, keys: Any) -> Failure:
-        return Failure(error, f"collating batch {self._batches - 1} of the stream")
+        return Failure(error, f"collating batch {self._batch_number} of the stream")

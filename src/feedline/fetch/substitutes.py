@@ -11,9 +11,10 @@ from feedline.randomness.generators import mix
 _TRIES = 64
 
 
-def candidates(dataset: Any, run: Task, keys: list[Any], row: int, position: int) -> Iterator[Any]:
+def candidates(task: Task, keys: list[Any], row: int, position: int) -> Iterator[Any]:
     """Keys to try in turn. They depend on the plan alone, never on the worker or the time."""
-    if run.spares is None:
-        return (mix(run.epoch, position, attempt) % len(dataset) for attempt in range(_TRIES))
+    substitutes = task.substitutes or ()
+    if type(substitutes) is range:
+        return (mix(task.epoch, position, attempt) % len(substitutes) for attempt in range(_TRIES))
     # Other indices may be held out for validation, so use only what the sampler has given.
-    return iter([*keys[row + 1 :], *keys[:row], *run.spares])
+    return iter([*keys[row + 1 :], *keys[:row], *substitutes])

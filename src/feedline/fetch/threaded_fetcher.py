@@ -2,77 +2,133 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import math
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.batch.collate import concatenate, map_columns
 from feedline.batch.result import Failure
 from feedline.batch.task import Task, describe
 from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
+from feedline.fetch.reading import Reading
 from feedline.fetch.recipe import Recipe
-from feedline.protocol import reader
-from feedline.randomness.seeder import seed_rng_only
+from feedline.protocol import BatchContext, Indices, reader
+from feedline.randomness.generators import Generators, global_handles, handles_of
+from feedline.randomness.sample_rng import current
+from feedline.randomness.seeder import Seeder
 
 _SHARED_GENERATOR = (
     "the dataset drew from a generator that all threads share (torch's, NumPy's, that of `random` "
     "or its own), which cannot be deterministic with threads above 1. Draw from feedline.rng() "
     "instead, or use threads=1 and more workers."
 )
+# A thread reads as many of a source's rows at once as take about this long.
+_PART_S = 0.001
+
+
+class _PartContext(BatchContext):
+    """For some rows of a batch, in a thread. Of the generators, it seeds only `feedline.rng()`."""
+
+    def __init__(self, seeder: Seeder, positions: Indices, indices: Indices) -> None:
+        self._seeder, self._positions, self._indices = seeder, positions, indices
+
+    def rows(self, count: int) -> Iterator[int]:
+        for row, place in enumerate(
+            zip(self._positions.tolist(), self._indices.tolist(), strict=True)
+        ):
+            current.enter(self._seeder.sample_key(*place))
+            yield row
+
+    def seeds(self) -> NDArray[np.uint64] | None:
+        return self._seeder.sample_keys(self._positions, self._indices)
 
 
 class ThreadedFetcher(MapFetcher):
-    """Fetches a whole run at once, then collates it, so that a collation's draws stand apart."""
+    """Fetches a whole task at once, then collates it, so that a collation's draws stand apart."""
 
-    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
-        super().__init__(recipe, in_worker)
+    def __init__(self, recipe: Recipe, worker_id: int | None, reading: Reading | None) -> None:
+        super().__init__(recipe, worker_id, reading)
         self._threads = ThreadPoolExecutor(recipe.threads, "feedline-fetch")
+        self._row_s = math.inf
 
     def _seed_sample(self, position: int, key: Any) -> None:
-        assert self.seeder is not None
-        seed_rng_only(self.seeder.sample_key(position, key))
+        current.enter(self.recipe.seeder.sample_key(position, key))
+
+    def _submit(self, read: Any, *arguments: Any) -> Future[Any]:
+        return self._threads.submit(reader.call, self.batch_transform, read, *arguments)
 
     def _fetch(self, keys: list[Any], row: int, first: int) -> Any:
-        self._seed_sample(first + row * self._run.stride, keys[row])
-        if self._getitems:
+        self._seed_sample(first + row * self._task.stride, keys[row])
+        if self.reading.getitems:
             return self.recipe.dataset.__getitems__(keys[row])
         return self._read(self.recipe.dataset.__getitem__, keys, row, first)
 
-    def load_task(self, run: Task, sink: Sink) -> None:
+    def _read_part(self, indices: Indices, rows: slice, first: int) -> Any:
+        assert self._read_batch is not None
+        start, indices = perf_counter(), indices[rows]
+        positions = first + (rows.start + np.arange(len(indices))) * self._task.stride
+        raw = self._read_batch(indices, _PartContext(self.recipe.seeder, positions, indices))
+        # The least, since a thread may also have waited for the others.
+        self._row_s = min(self._row_s, (perf_counter() - start) / len(indices))
+        return raw
+
+    def _read_whole(self, batches: Any, positions: Any) -> list[Any]:
+        """Each raw batch from the source's `read_batch`, or None if that cannot give it."""
+        pending = []
+        for keys, first in zip(batches, positions, strict=True):
+            starts, size = range(0), 1
+            if self._read_batch is not None and type(keys) is np.ndarray:
+                size = max(int(_PART_S / self._row_s), -(-len(keys) // self.recipe.threads))
+                starts = range(0, len(keys), size)
+            parts = (slice(start, start + size) for start in starts)
+            pending.append([self._submit(self._read_part, keys, p, first) for p in parts])
+        wait([future for futures in pending for future in futures])
+        return list(map(_joined, pending))
+
+    def load_task(self, task: Task, sink: Sink) -> None:
+        batches, seeder, start = self.prepare(task), self.recipe.seeder, perf_counter()
+        own = handles_of(found.generator for found in seeder.search.found)
+        generators = Generators(global_handles() + own)
+        before = generators.fingerprint()
+        raws = self._read_whole(batches, task.positions)
         batches = [
-            keys.tolist() if self._source and type(keys) is np.ndarray else keys
-            for keys in self.prepare(run)
+            k.tolist() if self.reading.source and type(k) is np.ndarray else k for k in batches
         ]
-        seeder, cost = self.seeder, self.cost
-        assert seeder is not None
-        start = perf_counter()
-        seeder.mark()
-        whole = self._getitems or not self.recipe.batched
+        whole = self.reading.getitems or not self.recipe.batched
         calls = [[keys] if whole else list(keys) for keys in batches]
-        fetch = functools.partial(reader.call, self.batch_transform, self._fetch)
         pending = [
-            [self._threads.submit(fetch, keys, row, first) for row in range(len(keys))]
-            for keys, first in zip(calls, run.positions, strict=True)
+            [self._submit(self._fetch, keys, row, first) for row in range(len(keys))]
+            if raw is None
+            else []
+            for keys, first, raw in zip(calls, task.positions, raws, strict=True)
         ]
         wait([future for futures in pending for future in futures])
-        drew = not seeder.untouched()
-        fetched = perf_counter()
+        drew, fetched, cost = generators.fingerprint() != before, perf_counter(), self.cost
         cost.fetch_s += fetched - start
-        self._seeding = seeder if self.recipe.seeded else None
-        for keys, called, futures, self._position in zip(
-            batches, calls, pending, run.positions, strict=True
-        ):
-            cost.batches += 1
-            cost.samples += len(keys) if self.recipe.batched else 1
-            if drew:
-                sink.add(Failure(RuntimeError(_SHARED_GENERATOR), "loading in threads", True))
-            else:
-                sink.add(self._outcome(keys, called, futures, whole))
-        seeder.end_run()
-        cost.collate_s += perf_counter() - fetched
+
+        def collate_all() -> None:
+            for keys, called, futures, raw, self._position in zip(
+                batches, calls, pending, raws, task.positions, strict=True
+            ):
+                cost.batches += 1
+                cost.samples += len(keys) if self.recipe.batched else 1
+                if drew:
+                    sink.add(Failure(RuntimeError(_SHARED_GENERATOR), "loading in threads", True))
+                elif raw is not None:
+                    sink.add(self._finish_raw(raw, keys))
+                else:
+                    sink.add(self._outcome(keys, called, futures, whole))
+
+        seeder.loading(collate_all)
+        cost.collate_s = perf_counter() - fetched
+        self._report()
 
     def _outcome(
         self, keys: Any, called: list[Any], futures: list[Future[Any]], whole: bool
@@ -86,3 +142,13 @@ class ThreadedFetcher(MapFetcher):
 
     def close(self) -> None:
         self._threads.shutdown(wait=not self.in_worker, cancel_futures=True)
+
+
+def _joined(parts: list[Future[Any]]) -> Any:
+    """None if a part was declined or failed. Sample by sample, an error then finds its index."""
+    if not parts or any(part.exception() or part.result() is None for part in parts):
+        return None
+    with contextlib.suppress(ValueError):
+        raws = [part.result() for part in parts]
+        return raws[0] if len(raws) == 1 else map_columns(raws, concatenate)
+    return None

@@ -41,7 +41,7 @@ class SkippingLoader(DataLoader[Any]):
     skipped = 0
 
     def __iter__(self) -> Any:
-        skip_batches(self, self.skipped, self._options.shard)
+        skip_batches(self, self.skipped)
         return super().__iter__()
 
     def __len__(self) -> int:
@@ -113,17 +113,16 @@ def _wrap(
 def _set_epoch(stock: Callable[..., None], wrapper: Any, epoch: int) -> None:
     stock(wrapper, epoch)
     if options_of(wrapper.base_dataloader) is not None:
-        engine_of(wrapper).schedule.set_epoch(epoch)
+        engine_of(wrapper).set_epoch(epoch)
 
 
 def _iterate(stock: Callable[..., Iterator[Any]], wrapper: Any) -> Iterator[Any]:
     options = options_of(wrapper.base_dataloader)
     if options is not None:
-        loader, engine = wrapper.base_dataloader, engine_of(wrapper)
+        engine = engine_of(wrapper)
         # Accelerate's own count misses a loaded state, a `break` and a skipping loader's epoch.
-        if options.seeded or engine.schedule.pending is not None:
-            engine.find_place(loader, options)
-            wrapper.iteration = engine.schedule.epoch
+        if options.seeded or engine.has_loaded_state:
+            wrapper.iteration = engine.epoch
         if options.seeded and getattr(wrapper, "synchronized_generator", None) is not None:
             _share_seed(wrapper, options.seed)
     yield from stock(wrapper)
@@ -133,7 +132,7 @@ def _share_seed(wrapper: Any, seed: int | None) -> None:
     """All ranks take their batches from one shuffle, which Accelerate's generator used to fix."""
     if seed is None:
         wrapper.base_dataloader.generator = wrapper.synchronized_generator
-        engine_of(wrapper).schedule.seed_is_common = True
+        engine_of(wrapper).adopt_seed(engine_of(wrapper).seed, is_common=True)
     elif "generator" in (wrapper.rng_types or ()) and dist.is_available() and dist.is_initialized():
         seeds: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(seeds, seed)  # Accelerate is about to meet all ranks anyway.

@@ -30,7 +30,6 @@ def _iterate(stock: Callable[..., Any], wrapper: Any) -> Any:
     loader = wrapper._dataloader
     if isinstance(loader, DataLoader):
         engine, options = loader._engine, loader._options
-        if options.seeded or engine.schedule.pending is not None:
-            engine.find_place(loader, options)
-            wrapper._num_iter_calls = engine.schedule.epoch
+        if options.seeded or engine.has_loaded_state:
+            wrapper._num_iter_calls = engine.epoch
     return stock(wrapper)

@@ -92,10 +92,10 @@ def _prepare(
     if not options.seeded or trainer.world_size == 1:
         return loader
     if options.seed is None:
-        schedule = engine_of(loader).schedule
+        engine = engine_of(loader)
         if _splits_one_order(loader):
-            seed = draw_seed(loader.generator) if schedule.seed is None else schedule.seed
-            schedule.seed, schedule.seed_is_common = trainer.strategy.broadcast(seed), True
+            seed = draw_seed(loader.generator) if engine.seed is None else engine.seed
+            engine.adopt_seed(trainer.strategy.broadcast(seed), is_common=True)
     elif type(loader.sampler) is DistributedSampler and loader.sampler is not given.sampler:
         loader.sampler.seed = trainer.strategy.broadcast(options.seed) % (1 << 63)
     return loader
@@ -106,7 +106,7 @@ def _set_epoch(stock: Callable[..., None], loader: Any, epoch: int) -> None:
         if loader in _begun:
             _begun.remove(loader)
             return
-        engine_of(loader).schedule.set_epoch(epoch)
+        engine_of(loader).set_epoch(epoch)
     stock(loader, epoch)
 
 
@@ -160,19 +160,21 @@ def _place_loaders(fit: Any, stock: Callable[..., None], loop: Any) -> None:
 
 
 def _resume(loader: Any, state: Mapping[str, Any], trained: int, ranks: int) -> None:
-    options, schedule = options_of(loader), engine_of(loader).schedule
+    options = options_of(loader)
     assert options is not None
     fits_this_rank = "position" in state and (ranks == 1 or _splits_one_order(loader))
     if fits_this_rank and options.seeded and options.seed is None and state["seed"] is not None:
-        schedule.seed = state["seed"]
+        engine_of(loader).adopt_seed(state["seed"])
     if not trained:
         return  # Any dataset and batch size may begin an epoch, as with torch's loader.
     # The states of a sampler and of its generators are rank 0's own.
-    is_common = options.seeded and "sampler" not in state
+    is_common = options.seeded and "snapshot" not in state.get(
+        "sampler", {"snapshot": 0} if isinstance(state.get("sampler"), list) else {}
+    )
     if fits_this_rank and (ranks == 1 or is_common):
         loader.load_state_dict(state)
     else:
-        skip_batches(loader, trained, options.shard)
+        skip_batches(loader, trained)
 
 
 def _fetch(stock: Callable[..., Any], fetcher: Any) -> Any:

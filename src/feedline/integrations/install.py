@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import multiprocessing
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import loader as ours
-from feedline.engine.engine import Engine, needs_torch_iterator
-from feedline.engine.iterator import epoch_observers
+from feedline.engine.engine import Engine
+from feedline.engine.iterator import LoaderIterator, epoch_observers
 from feedline.integrations import watch_frameworks
 from feedline.integrations.patching import inherited_settings
-from feedline.options import AutoWorkers, Options
+from feedline.options import Config, Options, needs_torch_iterator
 from feedline.system import torch_private
 from feedline.tuning.monitor import first_guess
 
@@ -86,7 +86,9 @@ def engine_of(loader: DataLoader[Any]) -> Engine:
 
 def options_of(loader: object) -> Options | None:
     """What the engine will run this loader with, or None if it will not run it."""
-    if not isinstance(loader, DataLoader) or needs_torch_iterator(loader):
+    if not isinstance(loader, DataLoader) or needs_torch_iterator(
+        loader.dataset, loader.multiprocessing_context
+    ):
         return None
     if isinstance(loader, ours.DataLoader):
         return loader._options
@@ -100,26 +102,25 @@ def options_of(loader: object) -> Options | None:
     )
 
 
+def config_of(loader: DataLoader[Any]) -> Config:
+    """For a loader that the engine drives."""
+    return _config(options_of(loader) or Options(), loader)
+
+
+def _config(options: Options, loader: DataLoader[Any]) -> Config:
+    config = Config.of(loader, options)
+    if options.auto and not isinstance(loader, ours.DataLoader):
+        return config._replace(workers=first_guess(), prefetch_factor=None)
+    return config
+
+
 def _get_iterator(loader: DataLoader[Any]) -> torch_private.BaseIterator:
     options = options_of(loader)
     if options is None:
         return torch_private.stock_iterator(loader)
     if loader.num_workers and not options.auto:
         loader.check_worker_number_rationality()
-    with _tunable(loader) if options.auto else contextlib.nullcontext():
-        return engine_of(loader).iterate(loader, options)
-
-
-@contextlib.contextmanager
-def _tunable(loader: DataLoader[Any]) -> Iterator[None]:
-    """The user's settings come back afterwards, since `undo()` must find them."""
-    settings = {"num_workers": AutoWorkers(first_guess()), "prefetch_factor": None}
-    own = {name: getattr(loader, name) for name in settings}
-    vars(loader).update(settings)
-    try:
-        yield
-    finally:
-        vars(loader).update(own)
+    return LoaderIterator(engine_of(loader), loader, functools.partial(_config, options))
 
 
 _stock_get_iterator = DataLoader._get_iterator

@@ -9,23 +9,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline.integrations.install import engine_of
-from feedline.plan.planner import batching
-from feedline.plan.ranks import share_for
-from feedline.plan.schedule import Cursor
+from feedline.integrations.install import config_of, engine_of
 from feedline.system import torch_private
 
 logger = logging.getLogger("feedline")
 
 
-def skip_batches(loader: DataLoader[Any], count: int, shard: bool | str) -> None:
+def skip_batches(loader: DataLoader[Any], count: int) -> None:
     """Applies to the next `iter()`. The other samples keep their positions, and so their draws."""
     if isinstance(loader.dataset, IterableDataset):
         _load_and_drop(loader, count)
         return
-    schedule = engine_of(loader).schedule
-    step = (batching(loader)[1] or 1) * share_for(shard).ranks
-    schedule.pending = Cursor(schedule.epoch, start=count * step)
+    engine_of(loader).skip(config_of(loader), count)
 
 
 def _load_and_drop(loader: DataLoader[Any], count: int) -> None:

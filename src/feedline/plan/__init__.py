@@ -1,1 +1,1 @@
-"""From a sampler to each epoch's batches of indices, and the place reached in them."""
+"""What is to be loaded, and how far that has got: the mode, each epoch's order, and the state."""

@@ -1,260 +1,166 @@
-"""One epoch's batches of keys, for one rank, from a given place on."""
+"""An order is one epoch's batches of keys, for one rank. It can be taken, saved and sought."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import itertools
 import sys
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from feedline.batch.task import Task
-from feedline.plan.own_state import load_state, only_advanced, save_state
-from feedline.plan.ranks import Share
-from feedline.plan.sampler_draws import Draws
-from feedline.plan.schedule import Cursor
+from feedline.plan.share import Share
 from feedline.protocol import Indices
-from feedline.randomness.seeder import key_number
+from feedline.randomness.draws import Draws
 
 #: From positions to indices.
 Lookup = Callable[[Indices], Indices]
 _LOOKED_UP_AT_ONCE = 16_384
-_SPARES = 64
-_OPENING_ITEMS = 4
+
+
+class Layout(NamedTuple):
+    """How a sequence of keys is cut into this rank's batches."""
+
+    #: The epoch's number, as far as randomness goes.
+    epoch: int
+    share: Share
+    #: None if the sampler's items are whole batches, or the loader does not batch.
+    batch_size: int | None
+    drop_last: bool
+
+    @property
+    def step(self) -> int:
+        """How many of the sampler's items all ranks together take for one batch each."""
+        return (self.batch_size or 1) * self.share.ranks
 
 
 class Order:
+    """A new kind of order implements `take`, and extends `state` and `seek` if it needs to."""
+
     #: Whether no one can tell if batches are taken earlier than torch would take them.
-    may_run_ahead = False
-    #: Whether the loop cannot even tell when a single batch is taken.
-    is_fixed = False
-    #: Call `run_out` once torch would have asked the sampler for more batches than this.
+    may_read_ahead = False
+    #: `run_out` is due once torch would have asked the sampler for more batches than this.
     runs_out_after = sys.maxsize
 
-    def __init__(
-        self, cursor: Cursor, share: Share, batch_size: int | None, drop_last: bool
-    ) -> None:
-        self.cursor, self._share = cursor, share
-        self._batch_size, self._drop_last = batch_size, drop_last and not share.exact
-        cursor.step = (batch_size or 1) * share.ranks
+    def __init__(self, layout: Layout, draws: Draws) -> None:
+        self.layout, self._draws, self._step_size = layout, draws, layout.step
+        #: The position at which this pass began, which is 0 unless it was resumed.
+        self.start = 0
+        #: How many batches have been taken since, and how many there are, once that is known.
         self.taken = 0
-        #: Where this rank's samples stand in the global order, for seeding.
-        self.seat = share
-        self.told: tuple[int, ...] = ()
+        self.total: int | None = None
+        #: The batches after `start` that an earlier pass has delivered out of turn.
+        self.skipped: frozenset[int] = frozenset()
 
-    def take(self, count: int) -> Task | None:
-        """The next batches: at least one and at most `count`, or None at the end."""
+    def take(self, count: int, is_due: bool = True) -> Task | None:
+        """At most `count` more batches. None at the end, and if the next must wait until due."""
         raise NotImplementedError
 
-    def restart(self) -> None:
-        """Call `iter` on the sampler, where torch does."""
+    def state(self, done: int) -> dict[str, Any]:
+        """The place after so many batches, as plain values."""
+        return {"position": self.start + done * self.layout.step} | self._draws.saved()
+
+    def seek(self, state: Mapping[str, Any]) -> None:
+        """Begin at a saved place. It comes before any other call."""
+        self.start = state.get("position", 0)
+        self.skipped = frozenset(state.get("ahead", ()))
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.taken == self.total
+
+    @property
+    def has_restarted(self) -> bool:
+        """Whether a replay has failed, so that the epoch has begun again."""
+        return False
+
+    def begin(self) -> None:
+        """Call `iter` on the sampler, if torch does so before it asks for a batch."""
 
     def run_out(self) -> None:
         self.runs_out_after = sys.maxsize
+        self.running_out()
 
-    def _run(self, keys: Any, positions: Any = None, spares: Any = None) -> Task:
+    def running_out(self) -> None:
+        """Do what the sampler does when it is asked for more than it has."""
+
+    def forget(self, done: int) -> None:
+        """No state will be wanted for fewer batches than this."""
+
+    def put_back(self, done: int) -> None:
+        """Bring a sampler that has a state back to where it was after so many batches."""
+
+    def close(self) -> None:
+        """Drop the user's iterator, as torch does, so that its clean-up runs now."""
+
+    def opening(self) -> Sequence[int]:
+        """Numbers for the first keys, unless seed and epoch alone decide them."""
+        return ()
+
+    def _task(self, keys: Any, positions: Any, stride: int, substitutes: Any) -> Task:
         numbers = range(self.taken, self.taken + len(keys))
         self.taken = numbers.stop
-        stride = 1
-        if positions is None:
-            stride, scale = self.seat.ranks, self.seat.ranks // self._share.ranks
-            step = self.cursor.step * scale
-            first = self.cursor.start * scale + self.seat.rank
-            positions = range(first + numbers.start * step, first + numbers.stop * step, step)
-        return Task(self.cursor.epoch, numbers, keys, positions, stride, spares, self.told)
+        return Task(self.layout.epoch, numbers, keys, positions, stride, substitutes)
+
+    def _positions(self, count: int, share: Share) -> range:
+        """Those of the next batches' first samples, among all ranks' samples."""
+        scale = share.ranks // self.layout.share.ranks
+        step = self._step_size * scale
+        first = self.start * scale + share.rank + self.taken * step
+        return range(first, first + count * step, step)
 
 
 class ComputedOrder(Order):
     """An order that is a function of the position, so that any part of it is cheap to get."""
 
-    may_run_ahead = is_fixed = True
+    may_read_ahead = True
 
     def __init__(
         self,
-        cursor: Cursor,
-        share: Share,
-        batch_size: int | None,
-        drop_last: bool,
+        layout: Layout,
         length: int,
         make_lookup: Callable[[], Lookup],
+        draws: Draws | None = None,
+        population: int | None = None,
+        sampler_share: Share | None = None,
     ) -> None:
-        super().__init__(cursor, share, batch_size, drop_last)
+        """`population` is the number of indices that the sampler chooses from, and `sampler_share`
+        is the share that a sampler which splits by rank has taken.
+        """
+        super().__init__(layout, draws or Draws())
         self._length, self._make_lookup = length, make_lookup
+        self._substitutes = range(length if population is None else population)
+        self._position_share = sampler_share or layout.share
         self._lookup: Lookup | None = None
-        size, left = batch_size or 1, max(0, length - cursor.start)
-        self._samples = share.items(left, size, drop_last)
-        self._total = cursor.total = -(-self._samples // size)
         self._ready = np.empty(0, np.int64)
-        self.on_running_out: Callable[[], object] = lambda: None
 
-    def run_out(self) -> None:
-        super().run_out()
-        self.on_running_out()
+    def seek(self, state: Mapping[str, Any]) -> None:
+        super().seek(state)
+        size, left = self.layout.batch_size or 1, max(0, self._length - self.start)
+        self._samples = self.layout.share.items(left, size, self.layout.drop_last)
+        self.total = -(-self._samples // size)
 
-    def take(self, count: int) -> Task | None:
+    @property
+    def is_exhausted(self) -> bool:
+        return self.taken == self.total and self._lookup is not None
+
+    def take(self, count: int, is_due: bool = True) -> Task | None:
         if self._lookup is None:
-            self._lookup = self._make_lookup()
-        if self.taken >= self._total:
+            self._lookup = self._draws.around(0, self._make_lookup)
+        if self.taken == self.total:
             return None
-        size = self._batch_size or 1
-        done = self.taken * size
+        size = self.layout.batch_size or 1
         if not len(self._ready):
-            wanted = max(count, _LOOKED_UP_AT_ONCE // size) * size
-            rank, ranks, _ = self._share
-            first = self.cursor.start + rank + done * ranks
+            done, wanted = self.taken * size, max(count, _LOOKED_UP_AT_ONCE // size) * size
+            rank, ranks, _ = self.layout.share
+            first = self.start + rank + done * ranks
             positions = np.arange(first, first + min(wanted, self._samples - done) * ranks, ranks)
             if positions[-1] >= self._length:
                 positions %= self._length  # Padding repeats the order's first samples.
             self._ready = self._lookup(positions).astype(np.int64, copy=False)
         batches = min(count, len(self._ready) // size)
         used = batches * size or len(self._ready)
-        indices, self._ready = self._ready[:used], self._ready[used:]
-        return self._run(indices.reshape(batches or 1, -1) if self._batch_size else indices)
-
-
-class SampledOrder(Order):
-    """An order that comes from iterating over a sampler, no further than has been asked for.
-
-    With a `batch_size`, the sampler's items are keys and are grouped here, as `BatchSampler`
-    would. Without, each item is a whole batch's keys or, unless `batched`, a single key.
-    """
-
-    def __init__(
-        self,
-        cursor: Cursor,
-        share: Share,
-        batch_size: int | None,
-        drop_last: bool,
-        sampler: Iterable[Any],
-        draws: Draws,
-        batched: bool,
-    ) -> None:
-        super().__init__(cursor, share, batch_size, drop_last)
-        self._sampler, self._draws = sampler, draws
-        self._whole_batches = batched and batch_size is None
-        self._items: Iterator[Any] | None = None
-        self._state, self._position = cursor.marks.get(0, (None, 0))
-        self._head: list[Any] = []
-        self._buffered: deque[Any] = deque()
-        self._error: Exception | None = None
-        self._stateful = True
-        self._pulled = 0
-        self._begun = self._ended = False
-        self.needs_spares = False
-        #: False where the state may be another rank's, whose sampler gives other keys.
-        self.checks_replay = True
-        self._spares: list[Any] | None = None
-
-    def restart(self) -> None:
-        if self._batch_size is None:  # `BatchSampler` puts it off until the first batch.
-            with self._draws.starting():
-                self._items = load_state(self._sampler, self._state)
-
-    def take(self, count: int) -> Task | None:
-        batches: list[Any] = []
-        positions: list[int] = []
-        guarded = self._draws.private or not self._begun
-        with self._draws.pulling() if guarded else contextlib.nullcontext():
-            try:
-                while len(batches) < count and (self._buffered or not self._ended):
-                    if not self._begun:
-                        self._begin()
-                    elif not self._buffered:
-                        self._step()
-                    if self._buffered:
-                        keys, position = self._buffered.popleft()
-                        batches.append(keys)
-                        positions.append(position)
-            except Exception as error:
-                self._error, self._ended = error, True
-        if self._ended and not self._buffered and self._error is None:
-            self.cursor.total = self.taken + len(batches)
-        if batches:
-            return self._run(batches, positions if self._whole_batches else None, self._spares)
-        if self._error is not None:
-            failure, self._error = self._error, None
-            raise failure
-        return None
-
-    def _begin(self) -> None:
-        self._begun = True
-        if self._items is None:
-            self._items = load_state(self._sampler, self._state)
-        if self._state is None and self.cursor.start:
-            self._skip_delivered(self._items)
-        self._step()
-        if self.needs_spares:
-            while len(self._head) < _SPARES and not self._ended:
-                self._step()
-            head = self._head[:_SPARES]
-            keys = itertools.chain.from_iterable(head) if self._whole_batches else head
-            self._spares = list(itertools.islice(keys, _SPARES))
-        if self.checks_replay and not self.cursor.start:
-            self.cursor.opening = list(map(key_number, self._head[:_OPENING_ITEMS]))
-
-    def _skip_delivered(self, items: Iterator[Any]) -> None:
-        cursor, rest = self.cursor, only_advanced(items)
-        head = list(itertools.islice(rest, min(cursor.start, _SPARES)))
-        replayed = zip(map(key_number, head), cursor.opening, strict=False)
-        if self.checks_replay and any(now != then for now, then in replayed):
-            warnings.warn(
-                f"The {type(self._sampler).__name__} does not repeat the order that the state was "
-                f"saved in, so epoch {cursor.epoch} starts again, to leave no sample out. Let it "
-                "shuffle a copy of its list, or give it state_dict and load_state_dict.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            cursor.start, self._items = 0, itertools.chain(head, rest)
-            return
-        self._head = head
-        skipped = itertools.chain(head, itertools.islice(rest, cursor.start - len(head)))
-        if self._whole_batches:
-            self._position = sum(map(len, skipped))
-        else:
-            deque(skipped, maxlen=0)
-
-    def _step(self) -> None:
-        """Pull one step's items for all ranks, and buffer this rank's batch."""
-        assert self._items is not None
-        rank, ranks, exact = self._share
-        step = self.cursor.step
-        items = list(itertools.islice(only_advanced(self._items), step))
-        if len(self._head) < _SPARES + ranks:
-            self._head += items
-        if len(items) < step:
-            self._ended = True
-            if self._drop_last:
-                return
-            if items and not exact:
-                items += itertools.islice(itertools.cycle(self._head), -len(items) % ranks)
-        mine: Any = items[rank::ranks] if ranks > 1 else items
-        if not mine:
-            return
-        position = self._position
-        if self._batch_size is None:
-            (mine,) = mine
-            # The sampler may refill the same list, or reshuffle the array that this is a view of.
-            if isinstance(mine, (list, np.ndarray)):
-                mine = copy.copy(mine)
-            elif isinstance(mine, torch.Tensor):
-                mine = mine.clone()
-            if self._whole_batches:
-                sizes = [len(item) if hasattr(item, "__len__") else 1 for item in items]
-                position += sum(sizes[:rank])
-                self._position += sum(sizes)
-        self._buffered.append((mine, position))
-        self._pulled += 1
-        if self._stateful:
-            state = save_state(self._sampler, self._items)
-            self._stateful = state is not None
-            if self._stateful:
-                marks = self.cursor.marks
-                marks[self._pulled] = (state, self._position)
-                while next(iter(marks)) < self.cursor.delivered - len(self.cursor.ahead):
-                    del marks[next(iter(marks))]
+        keys, self._ready = self._ready[:used], self._ready[used:]
+        keys = keys.reshape(batches or 1, -1) if self.layout.batch_size else keys
+        share = self._position_share
+        return self._task(keys, self._positions(len(keys), share), share.ranks, self._substitutes)

@@ -6,137 +6,101 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    RandomSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+from torch.utils import data
 
-from feedline.options import Options
+from feedline.options import Config
 from feedline.plan import samplers
-from feedline.plan.orders import ComputedOrder, Lookup, Order, SampledOrder
-from feedline.plan.permutation import shuffle
-from feedline.plan.ranks import Share, share_for
-from feedline.plan.sampler_draws import Draws, ReplayedDraws, SeededDraws
-from feedline.plan.schedule import Cursor
-from feedline.randomness.generators import (
-    Handle,
-    draw_seed,
-    find_generators,
-    global_handles,
-    handles_of,
-    torch_handle,
-)
-from feedline.system import torch_private
-from feedline.system.ranks import world_size
+from feedline.plan.announcer import Announcer
+from feedline.plan.mode import Mode
+from feedline.plan.orders import ComputedOrder, Layout, Lookup, Order
+from feedline.plan.progress import Start
+from feedline.plan.sampled_order import SampledOrder
+from feedline.plan.share import Share, share_for
+from feedline.plan.stream_order import StreamOrder
+
+#: Makes the order of one kind of sampler, or returns None to have the sampler iterated over.
+Shortcut = Callable[[Any, Layout, Start, Mode, Config], Order | None]
 
 
-def batching(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
-    """The sampler, with the batch size and `drop_last` to apply to it, if it yields single keys."""
-    sampler = torch_private.index_sampler(loader)
-    if type(sampler) is BatchSampler and loader.batch_sampler is not None:
-        return sampler.sampler, sampler.batch_size, sampler.drop_last
-    return sampler, None, False
+def _sequence(sampler: Any, layout: Layout, *_: Any) -> Order:
+    return ComputedOrder(layout, len(sampler), lambda: lambda positions: positions)
 
 
-def sharded_length(loader: DataLoader[Any], shard: bool | str) -> int:
-    sampler, batch_size, drop_last = batching(loader)
-    size = batch_size or 1
-    return -(-share_for(shard).items(len(sampler), size, drop_last) // size)
+def _shuffle(sampler: Any, layout: Layout, start: Start, mode: Mode, config: Config) -> Any:
+    return mode.shuffle(sampler, layout, start) if samplers.is_plain_shuffle(sampler) else None
 
 
-def matching_draws(cursor: Cursor, shared: list[Handle], own: list[Handle]) -> Draws:
-    saved = cursor.draws.saved() if isinstance(cursor.draws, Draws) else cursor.draws
-    draws = Draws(shared, own) if saved is None else ReplayedDraws(shared, own, saved)
-    cursor.draws = draws
-    return draws
+def _listed(sampler: Any) -> Callable[[], Lookup]:
+    return lambda: np.fromiter(sampler, np.int64, len(sampler)).take
 
 
-def plan_epoch(
-    loader: DataLoader[Any], options: Options, cursor: Cursor, share: Share, seed: int | None
-) -> Order:
-    """Draws nothing: that happens in `restart` and `take`. `seed` is None in matching mode."""
-    sampler, batch_size, drop_last = batching(loader)
-    batched = loader.batch_sampler is not None
-    kind = type(sampler)
-    layout = (cursor, share, batch_size, drop_last)
-    single_keys = batch_size is not None or not batched
+def _distributed(sampler: Any, layout: Layout, start: Start, mode: Mode, config: Config) -> Any:
+    # Without a shuffle it never gives another rank's indices, so those are no substitutes.
+    if not layout.batch_size or (config.options.on_error == "skip" and not sampler.shuffle):
+        return None
+    population, share = len(sampler.dataset), _share_of(sampler)
+    return ComputedOrder(layout, len(sampler), _listed(sampler), None, population, share)
 
-    among_ranks = not options.shard and bool(
-        world_size() > 1 or samplers.existing_sharding(sampler)
-    )
 
-    def computed(make_lookup: Callable[[], Lookup]) -> ComputedOrder:
-        return ComputedOrder(*layout, len(sampler), make_lookup)
+def _weighted(sampler: Any, layout: Layout, start: Start, mode: Mode, config: Config) -> Any:
+    if not layout.batch_size or config.options.on_error == "skip":
+        return None
+    return ComputedOrder(layout, len(sampler), _listed(sampler), mode.sampler_draws(sampler, start))
 
-    def draws() -> Draws:
-        if kind is DistributedSampler:
-            return Draws([], [])
-        own = handles_of(find_generators(sampler))
-        # Ranks may have drawn different seeds, and their samplers may need to agree.
-        if seed is None or (among_ranks and options.seed is None):
-            return matching_draws(cursor, global_handles(), own)
-        return SeededDraws(seed, cursor.epoch, own, among_ranks)
 
-    def listed() -> Callable[[], Lookup]:
-        pulling = draws().pulling
+_SHORTCUTS: dict[type, Shortcut] = {
+    data.SequentialSampler: _sequence,
+    samplers.SeededSequence: _sequence,
+    data.RandomSampler: _shuffle,
+    samplers.SeededShuffle: _shuffle,
+    data.DistributedSampler: _distributed,
+    data.WeightedRandomSampler: _weighted,
+}
 
-        def make_lookup() -> Lookup:
-            with pulling():
-                return np.fromiter(sampler, np.int64, len(sampler)).take
 
-        return make_lookup
+def _share_of(sampler: Any) -> Share | None:
+    is_stock = type(sampler) is data.DistributedSampler
+    return Share(sampler.rank, sampler.num_replicas) if is_stock else None
 
-    order: Order
-    if single_keys and samplers.is_plain_sequence(sampler):
-        order = computed(lambda: lambda positions: positions)
-    elif single_keys and samplers.is_plain_shuffle(sampler) and seed is not None:
-        order = computed(lambda: shuffle(len(sampler), seed, cursor.epoch))
-    elif single_keys and samplers.is_plain_shuffle(sampler) and kind is RandomSampler:
-        order = _torch_shuffle(sampler, layout)
-    elif batch_size and (
-        kind is DistributedSampler
-        or (kind is WeightedRandomSampler and options.on_error == "raise")
-    ):
-        order = computed(listed())  # These make their whole list when first asked.
-    else:
-        order = SampledOrder(*layout, sampler, draws(), batched)
-        order.needs_spares = options.on_error == "skip"
-        order.checks_replay = not among_ranks
-        order.may_run_ahead = (
-            seed is not None
-            or kind
-            in (SubsetRandomSampler, WeightedRandomSampler, DistributedSampler, range, tuple)
-            or (kind is RandomSampler and sampler.generator is None)
+
+def layout_of(config: Config, epoch: int = 0) -> Layout:
+    return Layout(epoch, share_for(config.options.shard), *config.batching[1:])
+
+
+def sharded_length(config: Config) -> int:
+    _, share, batch_size, drop_last = layout_of(config)
+    return -(-share.items(len(config.batching[0]), batch_size or 1, drop_last) // (batch_size or 1))
+
+
+def plan_order(config: Config, mode: Mode, start: Start, announcer: Announcer) -> Order:
+    """Draws nothing: that happens in `begin` and `take`."""
+    layout, sampler = layout_of(config, start.random_epoch), config.batching[0]
+    order: Order | None = None
+    if config.is_stream:
+        order = StreamOrder(layout, max(1, config.workers))
+    elif type(sampler) in _SHORTCUTS and (layout.batch_size or not config.batched):
+        order = _SHORTCUTS[type(sampler)](sampler, layout, start, mode, config)
+    if order is None:
+        order = sampled = SampledOrder(
+            layout,
+            sampler,
+            mode.sampler_draws(sampler, start),
+            batched=config.batched,
+            may_read_ahead=mode.may_read_ahead(sampler),
+            needs_substitutes=config.options.on_error == "skip",
+            sampler_share=_share_of(sampler),
         )
-    if kind is DistributedSampler:
-        order.seat = Share(sampler.rank, sampler.num_replicas)
+        if mode.counts_epochs and (length := _pass_length(sampler)):
+            sampled.pause_between_passes(length, lambda number: announcer.next_pass(start, number))
+    order.seek(start.saved)
     return order
 
 
-def _torch_shuffle(sampler: RandomSampler, layout: tuple[Any, ...]) -> Order:
-    """`RandomSampler`'s order and its draws, without a Python int for every index."""
-    cursor, _, batch_size, _ = layout
-    length, own = len(sampler), sampler.generator
-    stream = [torch_handle(own or torch.default_generator)]
-    draws = matching_draws(cursor, *(([], stream) if own else (stream, [])))
-    dtype = torch.int32 if length < 1 << 31 else torch.int64
-
-    def permute(generator: torch.Generator) -> Any:
-        return torch.randperm(length, generator=generator, dtype=dtype).numpy()
-
-    def make_lookup() -> Lookup:
-        with draws.pulling():
-            lookup: Lookup = permute(own or torch.Generator().manual_seed(draw_seed())).take
-        return lookup
-
-    order = ComputedOrder(*layout, length, make_lookup)  # type: ignore[call-arg]
-    if own is not None:
-        # Asked for one index too many, the sampler draws a second permutation and drops it.
-        order.runs_out_after = (length - cursor.start) // (batch_size or 1)
-        order.on_running_out = lambda: permute(own)
-    return order
+def _pass_length(sampler: Any) -> int:
+    """For a sampler around one that has `set_epoch`: how many items one pass over that gives."""
+    chain = samplers.chain(sampler)
+    if not any(
+        hasattr(s, "set_epoch") and not isinstance(s, samplers.OwnSampler) for s in chain[1:]
+    ):
+        return 0
+    return next((len(link) for link in chain if hasattr(link, "__len__")), 0)

@@ -6,53 +6,73 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
 from feedline.plan.permutation import shuffle
-from feedline.plan.schedule import Schedule
-from feedline.randomness.generators import draw_seed
+from feedline.plan.progress import Progress
+from feedline.randomness.generators import Handle, draw_seed
 
 _INDICES_PER_STEP = 16_384
+#: Keeps the order of an epoch's further passes apart from those of other epochs.
+_PASS = 1 << 48
 
 
-class Scheduled:
-    """A sampler that holds the loader's seed and epoch."""
+class OwnSampler:
+    """A sampler that a seeded loader has made. It carries the loader's seed and epoch through a
+    framework's rebuilding of the loader.
+    """
 
-    schedule: Schedule
+    progress: Progress
 
     def set_epoch(self, epoch: int) -> None:
-        self.schedule.set_epoch(epoch)
+        self.progress.set_epoch(epoch)
 
 
-class SeededSequence(Scheduled, SequentialSampler):
+class SeededSequence(OwnSampler, SequentialSampler):
     pass
 
 
-class SeededShuffle(Scheduled, RandomSampler):
-    """Frameworks take it for the shuffle that it is, and may wrap it in their own samplers."""
+class SeededShuffle(OwnSampler, RandomSampler):
+    """Frameworks take it for the shuffle that it is, and may wrap it in their own samplers.
+
+    Each further pass within one epoch gives another order, as with torch's.
+    """
 
     def __iter__(self) -> Iterator[int]:
-        schedule, length = self.schedule, len(self.data_source)
-        if schedule.seed is None:
-            schedule.seed = draw_seed(self.generator)
-        lookup = shuffle(length, schedule.seed, schedule.sampler_epoch)
+        seeds, length = self.progress.seeds, len(self.data_source)
+        if seeds.seed is None:
+            seeds.adopt(draw_seed(self.generator))
+        assert seeds.seed is not None
+        epoch, passes = self.progress.sampler_pass
+        self.progress.set_sampler_pass((epoch, passes + 1))
+        lookup = shuffle(length, seeds.seed, epoch + passes * _PASS)
         for start in range(0, length, _INDICES_PER_STEP):
             yield from lookup(np.arange(start, min(start + _INDICES_PER_STEP, length))).tolist()
 
+    def handle(self) -> Handle:
+        """Its epoch and pass as one more generator, whose seed is an epoch."""
+        progress = self.progress
+        return Handle(
+            lambda epoch: progress.set_sampler_pass((epoch, 0)),
+            lambda: progress.sampler_pass,
+            progress.set_sampler_pass,
+            lambda: None,
+        )
 
-def for_schedule(dataset: Any, shuffled: bool, generator: Any, schedule: Schedule) -> Any:
+
+def own_sampler(dataset: Any, shuffled: bool, generator: Any, progress: Progress) -> Any:
     sampler = SeededShuffle(dataset, generator=generator) if shuffled else SeededSequence(dataset)
-    sampler.schedule = schedule
+    sampler.progress = progress
     return sampler
 
 
 def chain(sampler: Any) -> list[Any]:
-    """The sampler and those that it wraps, under the names that torch and frameworks use."""
+    """The sampler and those that it wraps."""
     found = [sampler]
     for outer in found:
-        for name in ("sampler", "batch_sampler"):
-            inner = getattr(outer, "__dict__", {}).get(name)
-            if hasattr(inner, "__iter__") and not any(inner is other for other in found):
+        for name, inner in getattr(outer, "__dict__", {}).items():
+            is_named = name in ("sampler", "batch_sampler") and hasattr(inner, "__iter__")
+            if (is_named or isinstance(inner, Sampler)) and not any(inner is one for one in found):
                 found.append(inner)
     return found
 

@@ -6,10 +6,11 @@ import base64
 import contextlib
 import ctypes
 import functools
-import itertools
 import json
+import operator
 import pickle
 import random
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,10 +18,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from feedline.randomness.search import locate_generators
+from feedline.randomness.search import Search
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+T = TypeVar("T")
 _Word = TypeVar("_Word", int, NDArray[np.uint64])
 
 
@@ -35,21 +37,55 @@ def mix(*words: _Word) -> _Word:
     return state  # type: ignore[no-any-return]
 
 
+def key_number(key: Any) -> int:
+    """An integer for any of a sampler's keys, alike in every process, which `hash` is not."""
+    if isinstance(key, str):
+        key = key.encode("utf-8", "surrogatepass")
+    if isinstance(key, bytes):
+        return zlib.crc32(key)
+    if isinstance(key, (np.ndarray, torch.Tensor)):
+        key = key.tolist()
+    if isinstance(key, (tuple, list)):
+        return mix(*map(key_number, key))
+    try:
+        return operator.index(key)
+    except TypeError:
+        return 0
+
+
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """One draw, exactly as torch's loader and `RandomSampler` make it."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
+def restoring(function: Callable[[], T], restore: Callable[[], object]) -> T:
+    """Call `function`, then `restore`, which must be harmless to repeat.
+
+    A `finally` alone, or a context manager, can be cut short by Ctrl-C. This cannot.
+    """
+    try:
+        try:
+            return function()
+        finally:
+            restore()
+    except BaseException:
+        restore()
+        raise
+
+
 class Handle(NamedTuple):
-    """One generator."""
+    """One generator of any library."""
 
     seed: Callable[[int], object]  # Takes 64 bits.
     get: Callable[[], Any]
     set: Callable[[Any], object]
     #: Like `get`, but only to compare, and safe while another thread draws.
-    look: Callable[[], Any] | None = None
+    look: Callable[[], Any]
     #: Tells its seeds from those of the other generators.
     salt: int = 0
+
+    def checksum(self) -> int:
+        return zlib.crc32(states_to_text(self.get()).encode())
 
 
 def torch_handle(generator: torch.Generator) -> Handle:
@@ -70,7 +106,7 @@ def _legacy_numpy_handle(generator: Any) -> Handle:
     if type(bits) is not np.random.MT19937:  # `seed` refuses the others.
         get_state = functools.partial(generator.get_state, legacy=False)
         return _numpy_handle(bits)._replace(get=get_state, set=generator.set_state)
-    # `get_state` and `set_state` take 20 us each. The C state is 624 words and a position.
+    # `get_state` and `set_state` take 40 us each. The C state is 624 words and a position.
     memory = (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)
     memory.owner = bits  # type: ignore[attr-defined]
     words = np.ctypeslib.as_array(memory)
@@ -85,11 +121,19 @@ def _legacy_numpy_handle(generator: Any) -> Handle:
             generator.set_state(("MT19937", saved[:-1], int(saved[-1]), 1, spare_normal))
 
     def save() -> Any:
-        saved = words.copy()
-        normal = generator.standard_normal()
-        state = (saved, normal if words.tobytes() == saved.tobytes() else None)
-        restore(state)
-        return state
+        saved, state = words.copy(), list[Any]()
+
+        def draw() -> None:  # If that moves no word, it was the normal number left over.
+            state.extend(map(generator.standard_normal, [None]))
+
+        def put_back() -> None:
+            if state and words.tobytes() != saved.tobytes():
+                state[0] = None
+            if state:
+                restore((saved, state[0]))
+
+        restoring(draw, put_back)
+        return saved, state[0]
 
     return Handle(lambda seed: reseed(seed >> 32), save, restore, words.tobytes)
 
@@ -98,14 +142,22 @@ def _numpy_handle(bits: np.random.BitGenerator) -> Handle:
     def set_state(state: Any) -> None:
         bits.state = state
 
-    return Handle(lambda seed: set_state(type(bits)(seed).state), lambda: bits.state, set_state)
+    return Handle(
+        lambda seed: set_state(type(bits)(seed).state),
+        lambda: bits.state,
+        set_state,
+        lambda: pickle.dumps(bits.state),
+    )
 
 
-def _handle_of(value: object) -> Handle | None:
+def handle_of(value: object) -> Handle | None:
+    """None for a generator that has no state to seed, or that is on a device."""
     if isinstance(value, torch.Generator):
         return torch_handle(value) if value.device.type == "cpu" else None
     if isinstance(value, np.random.Generator):
         return _numpy_handle(value.bit_generator)
+    if isinstance(value, np.random.BitGenerator):
+        return _numpy_handle(value)
     if isinstance(value, np.random.RandomState):
         return _legacy_numpy_handle(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -135,13 +187,17 @@ def states_from_text(text: str) -> Any:
     return tuples(json.loads(text, object_hook=_decode_array))
 
 
+def salted(key: int, salt: int) -> int:
+    """One generator's seed. All three libraries use the Mersenne Twister, so each needs its own."""
+    return key * (mix(salt) | 1) & _MASK_64
+
+
 class Generators:
     """Several generators, seeded, saved and restored together."""
 
     def __init__(self, handles: Iterable[Handle]) -> None:
         self.handles = list(handles)
-        # Odd multipliers give each its own seed: all three libraries use the Mersenne Twister.
-        self._seeders = [(s.seed, mix(s.salt) | 1) for s in self.handles]
+        self._seeders = [(handle.seed, salted(1, handle.salt)) for handle in self.handles]
 
     def seed(self, key: int) -> None:
         for seed, multiplier in self._seeders:
@@ -151,12 +207,18 @@ class Generators:
         return [handle.get() for handle in self.handles]
 
     def restore(self, states: Sequence[Any]) -> None:
-        for handle, state in zip(self.handles, states, strict=True):
-            handle.set(state)
+        """Generators beyond the states, and those whose state is None, stay as they are."""
+        for handle, state in zip(self.handles, states, strict=False):
+            if state is not None:
+                handle.set(state)
 
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one if any generator was drawn from or seeded in between."""
-        return [look() if look else pickle.dumps(get()) for _, get, _, look, _ in self.handles]
+        return [handle.look() for handle in self.handles]
+
+    def preserving(self, function: Callable[[], T]) -> T:
+        """Call a function, and leave the generators as they were."""
+        return restoring(function, functools.partial(self.restore, self.save()))
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -169,6 +231,11 @@ class Generators:
 
 def global_handles() -> list[Handle]:
     """torch's CPU generator, NumPy's global one and `random`'s."""
+    return _global_handles(np.random.mtrand._rand._bit_generator).copy()
+
+
+@functools.lru_cache(maxsize=1)
+def _global_handles(numpy_bits: object) -> list[Handle]:
     return [
         torch_handle(torch.default_generator)._replace(salt=-1),
         _legacy_numpy_handle(np.random.mtrand._rand)._replace(salt=-2),
@@ -177,21 +244,10 @@ def global_handles() -> list[Handle]:
 
 
 def find_generators(*roots: object) -> list[Any]:
-    return list(locate_generators(*roots).values())
+    return [found.generator for found in Search(roots).found]
 
 
-def twin_salts(owned: dict[int, Any]) -> dict[int, int]:
-    """For each generator that has the state of an earlier one, that one's way.
-
-    Users seed two generators alike to crop a picture and its mask alike.
-    """
-    first: dict[str, int] = {}
-    handles = handles_of(owned.values(), owned) if len(owned) > 1 else []
-    ways = {s.salt: first.setdefault(states_to_text(s.get()), s.salt) for s in handles}
-    return {way: twin for way, twin in ways.items() if twin != way}
-
-
-def handles_of(generators: Iterable[object], salts: Iterable[int] = ()) -> list[Handle]:
-    """Without `salts`, each is seeded according to its place in the list."""
-    salted = zip(map(_handle_of, generators), salts or itertools.count(), strict=False)
-    return [handle._replace(salt=salt) for handle, salt in salted if handle is not None]
+def handles_of(generators: Iterable[object]) -> list[Handle]:
+    """Each is seeded according to its place in the list."""
+    handles = enumerate(map(handle_of, generators))
+    return [handle._replace(salt=salt) for salt, handle in handles if handle is not None]

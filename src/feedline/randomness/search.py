@@ -1,151 +1,140 @@
-"""Finds what a dataset, a transform or a sampler holds: generators, and state that it shares."""
+"""Finds the generators that a dataset, a transform or a sampler can draw from.
+
+The search has two parts. The first follows attributes, containers and closures by name, so that
+each generator that it finds has a path, from which its seed is made. It leaves aside what would
+make it slow. The second takes all that was left: long containers in bulk, and the rest of the
+user's code. Of an installed library, it looks at the globals. Neither part gives up.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import gc
 import itertools
-import operator
 import random
+import sys
 import types
+import weakref
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
-# A longer container is a table of records, unless its first item leads to a find.
+from feedline.system import objects
+from feedline.system.objects import CONTAINERS, SCALARS
+
+# Where the first part leaves off. These decide which generators have a salt, so they must stay.
 _SHORT_CONTAINER = 256
 _MOST_OBJECTS = 50_000
 _DEEPEST = 40
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_PLAIN: frozenset[type] = frozenset((str, bytes, int, float, bool, type(None)))
-_OPAQUE: tuple[type, ...] = (*_PLAIN, np.ndarray, np.generic, torch.Tensor, types.ModuleType)
-_LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
-
-Members = Iterable[tuple[Any, Any]]
-
-
-def _slots(kind: type) -> list[str]:
-    return [
-        name
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
+# What a container of more objects than this holds is remembered from one epoch to the next.
+_REMEMBERED_OBJECTS = 20_000
+_GENERATORS = (*objects.GENERATORS, np.random.BitGenerator)
+_ARRAYS = (np.ndarray, np.generic, torch.Tensor)
+_CODE = (type, types.FunctionType, types.ModuleType, types.MethodType, types.BuiltinFunctionType)
+_DEAD_ENDS = (types.FrameType, types.CodeType, types.TracebackType)
+# These draw from the global generators or from those that they are given.
+WITHOUT_GENERATORS = frozenset(
+    ("PIL", "feedline", "h5py", "numpy", "pandas", "pyarrow", "scipy", "torch", "torchvision")
+).union(sys.stdlib_module_names)
 
 
-def _function_members(function: types.FunctionType) -> Iterator[tuple[Any, Any]]:
-    yield from enumerate(function.__defaults__ or ())
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # An empty cell.
-            yield name, cell.cell_contents
-    for name in function.__code__.co_names:
-        value = function.__globals__.get(name)
-        # Follow the objects that it names and its module's helpers, but not imported functions.
-        if type(value) is not types.FunctionType or value.__module__ == function.__module__:
-            yield name, value
+class Path(NamedTuple):
+    """How an object is reached."""
+
+    parent: Path | None
+    label: Any
+    #: A hash of the labels, or None in the second part, where they may differ between processes.
+    salt: int | None
+
+    def child(self, label: Any) -> Path:
+        if self.salt is None:
+            return Path(self, label, None)
+        text = ascii(label if isinstance(label, (str, int)) else None)
+        return Path(self, label, zlib.crc32(text.encode(), self.salt))
+
+    def __str__(self) -> str:
+        before = "" if self.parent is None else str(self.parent)
+        if isinstance(self.label, str):
+            return f"{before}.{self.label}" if before else self.label
+        return f"{before}[{self.label!r}]" if before else ""
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:  # `getattr` would ask the object's `__getattr__`.
-        return None
+@dataclass(eq=False)
+class Found:
+    generator: Any
+    path: Path
 
 
-def _members(value: Any) -> Members:
-    """What the object refers to, each under a label."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return dict.items(value)
-    if issubclass(kind, (list, tuple, deque)):
-        return enumerate(value)
-    if kind is functools.partial:
-        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-    if kind is types.MethodType:
-        return [("self", value.__self__), ("func", value.__func__)]
-    if kind is types.BuiltinFunctionType:  # Such as a stored `generator.random`.
-        return [("self", value.__self__)]
-    if kind is types.FunctionType:
-        return _function_members(value)
-    if issubclass(kind, type):
-        # Class attributes, such as the generator that all of MONAI's transforms start with.
-        return [
-            (f"{base.__name__}.{name}", member)
-            for base in value.__mro__[:-1]
-            for name, member in vars(base).items()
-            if name in _LOADING_METHODS or issubclass(type(member), _GENERATORS)
-        ]
-    slots = [(name, getattr(value, name, None)) for name in _slots(kind)]
-    return [*(_attributes(value) or {}).items(), *slots, ("class", kind)]
+class Contents(NamedTuple):
+    """What a container holds at any depth."""
+
+    container: Any
+    length: int
+    kinds: set[type]
+    #: The generators, code and shared memory among it.
+    notable: list[Any]
 
 
-class Blanks:
-    """The places where the objects of a search could put a generator on first use."""
+class Memory:
+    """What a loader's later searches keep from earlier ones.
 
-    def __init__(self) -> None:
-        self._namespaces: list[dict[str, Any]] = []
-        self._sizes: list[int] = []
-        self._holders: list[dict[str, Any]] = []
-        self._names: list[str] = []
-
-    def note(self, value: Any) -> None:
-        if type(value) is types.FunctionType:
-            namespace, names = value.__globals__, value.__code__.co_names
-        elif type(attributes := _attributes(value)) is dict:
-            namespace, names = attributes, tuple(attributes)
-            self._namespaces.append(namespace)
-            self._sizes.append(len(namespace))
-        else:
-            return
-        unset = [name for name in names if namespace.get(name, True) is None]
-        self._holders += [namespace] * len(unset)
-        self._names += unset
-
-    def filled(self) -> bool:
-        """Whether an attribute has been added, or is no longer None. Far cheaper than a search."""
-        values = map(dict.get, self._holders, self._names)
-        return list(map(len, self._namespaces)) != self._sizes or any(
-            map(operator.is_not, values, itertools.repeat(None))
-        )
-
-
-class _Search:
-    """What is wanted and can be reached from the roots, each under a hash of the way there.
-
-    Unlike its place in a list, that way stays the same when other finds come and go.
+    It spares them the walk through large containers, for as long as their length stays.
     """
 
-    def __init__(self, roots: object, wanted: Callable[[Any], bool], blanks: Blanks | None) -> None:
-        self._wanted, self._blanks = wanted, blanks
-        self._seen: dict[int, object] = {}
-        self.found: dict[int, Any] = {}
-        self._visit(roots, None, 0, 0)
+    def __init__(self) -> None:
+        #: By id, the generators that samples have made in this process, each with its first state
+        #: and the set-up that made it. Only those of one set-up count as seeded alike.
+        self.made: dict[int, tuple[Any, Any]] = {}
+        self._known: dict[int, Contents] = {}
+        self._earlier: dict[int, Contents] = {}
 
-    def _visit(self, value: Any, label: Any, way: int, depth: int) -> None:
-        kind, seen, found = type(value), self._seen, self.found
-        if kind in _PLAIN or id(value) in seen or depth > _DEEPEST or len(seen) > _MOST_OBJECTS:
-            return
-        is_wanted = self._wanted(value)
-        if issubclass(kind, _OPAQUE) and not is_wanted:
-            return
-        seen[id(value)] = value
-        way = zlib.crc32(ascii(label if isinstance(label, (str, int)) else None).encode(), way)
-        if is_wanted:
-            found[next(free for free in itertools.count(way) if free not in found)] = value
-            return
-        if self._blanks is not None:
-            self._blanks.note(value)
-        is_long = issubclass(kind, (dict, list, tuple, deque)) and len(value) > _SHORT_CONTAINER
-        before = len(found)
-        for name, member in itertools.islice(_members(value), _MOST_OBJECTS):
-            self._visit(member, name, way, depth + 1)
-            if is_long and len(found) == before:
-                break
+    def __reduce__(self) -> Any:
+        return Memory, ()
+
+    def forget_unused(self) -> None:
+        self._known, self._earlier = {}, self._known
+
+    def contents(self, container: Any) -> Contents:
+        key = id(container)
+        known = self._known.get(key) or self._earlier.get(key)
+        if known is None or known.length != len(container):
+            known, count = _walk_in_bulk(container)
+            if count < _REMEMBERED_OBJECTS:
+                return known
+        self._known[key] = known
+        return known
+
+
+def _referents(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist() if value.dtype == object else []
+    return [value()] if type(value) is weakref.ref else gc.get_referents(value)
+
+
+def _walk_in_bulk(container: Any) -> tuple[Contents, int]:
+    """Level by level and in C, which takes a fifth of the time of a walk by name."""
+    contents, count = Contents(container, len(container), set(), []), 0
+    level, seen = _referents(container), {id(container)}
+    while level:
+        count += len(level)
+        kinds = set(map(type, level)) - SCALARS
+        contents.kinds.update(kinds)
+        fresh = {id(item): item for item in level if type(item) in kinds} if kinds else {}
+        items = [item for key, item in fresh.items() if key not in seen]
+        seen.update(fresh)
+        special = {k for k in kinds if issubclass(k, (*_GENERATORS, *_CODE, *_ARRAYS, *_DEAD_ENDS))}
+        level = gc.get_referents(*[item for item in items if type(item) not in special])
+        for item in items if special else ():
+            if type(item) is np.ndarray:
+                level += _referents(item)
+            elif type(item) in special and (not isinstance(item, _ARRAYS) or _is_shared(item)):
+                contents.notable.append(item)
+    return contents, count
 
 
 def _is_own_generator(value: Any) -> bool:
@@ -156,33 +145,166 @@ def _is_own_generator(value: Any) -> bool:
     )
 
 
-def locate_generators(*roots: object, blanks: Blanks | None = None) -> dict[int, Any]:
-    return _Search(roots, _is_own_generator, blanks).found
-
-
 def _is_shared(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return bool(value.layout is torch.strided and value.is_shared())
     if issubclass(kind, np.memmap):
         return value.mode in ("r+", "w+")
-    return is_multiprocessing_object(value)
+    return objects.is_multiprocessing_object(value)
 
 
-def is_multiprocessing_object(value: Any) -> bool:
-    kind = type(value)
-    return str(kind.__module__).startswith(("multiprocessing.", "torch.multiprocessing.")) or (
-        hasattr(kind, "_b_base_") and hasattr(value, "_wrapper")  # A RawValue.
-    )
+@functools.cache
+def _module_generators(name: str) -> list[tuple[str, Any]]:
+    """The generators among a library module's globals, and in its classes, objects and caches."""
+    found = []
+    for label, value in list((objects.attributes(sys.modules[name]) or {}).items()):
+        inner: Iterable[Any] = ()
+        if issubclass(type(value), type):
+            inner = vars(value).values()
+        elif type(value) not in SCALARS and not issubclass(type(value), _CODE):
+            inner = gc.get_referents(value, objects.attributes(value))[:_SHORT_CONTAINER]
+        found += [(f"{name}.{label}", one) for one in (value, *inner) if _is_own_generator(one)]
+    return found
 
 
-def shares_state(*roots: object) -> bool:
-    """Whether the training loop can change what a worker's copy of these objects reads."""
-    return bool(_Search(roots, _is_shared, None).found)
+@functools.lru_cache(maxsize=64)
+def _package_generators(package: str, modules_imported: int) -> list[tuple[str, Any]]:
+    names = sorted(name for name in list(sys.modules) if name.partition(".")[0] == package)
+    return [found for name in names for found in _module_generators(name)]
+
+
+class Search:
+    """All that can be reached from some roots, as far as randomness is concerned."""
+
+    def __init__(self, roots: Any, memory: Memory | None = None, path: Path | None = None) -> None:
+        self.found: list[Found] = []
+        #: The ids of generators whose methods are held too, as in `self.draw = generator.random`.
+        self.bound: set[int] = set()
+        #: Whether the training loop can change what a worker's copy of the roots reads.
+        self.shares_state = False
+        #: The user's functions; and cached ones, each with the attribute that it fills, if any.
+        self.functions: list[types.FunctionType] = []
+        self.cached: list[tuple[types.FunctionType, str]] = []
+        #: The instances, classes and functions, which may keep what is made on first use.
+        self.holders: list[tuple[Any, Path]] = []
+        self._memory = memory or Memory()
+        self._seen: dict[int, object] = {}
+        self._salts: set[int] = set()
+        self._packages: set[str] = set()
+        self._left: list[tuple[Any, Path]] = []
+        self._visit(roots, path or Path(None, None, 0).child(None), 0)
+        for value, path in self._left:  # It grows meanwhile.
+            self._finish(value, path)
+        for package in sorted(self._packages - WITHOUT_GENERATORS):
+            for label, generator in _package_generators(package, len(sys.modules)):
+                self._enter(generator, Path(None, label, None))
+
+    def _enter(self, value: Any, path: Path) -> bool:
+        """Take note of an object. Returns whether it is new, and may lead to others."""
+        kind = type(value)
+        if kind in SCALARS or id(value) in self._seen:
+            return False
+        self.shares_state = self.shares_state or _is_shared(value)
+        if issubclass(kind, _ARRAYS):
+            if kind is np.ndarray and value.dtype == object:
+                self._left.append((value.reshape(-1) if not value.ndim else value, path))
+            return False
+        self._seen[id(value)] = value
+        if _is_own_generator(value):
+            if path.salt is not None:
+                free = (salt for salt in itertools.count(path.salt) if salt not in self._salts)
+                path = path._replace(salt=next(free))
+                self._salts.add(path.salt or 0)
+            self.found.append(Found(value, path))
+            return False
+        if kind in (types.MethodType, types.BuiltinFunctionType):
+            self.bound.add(id(value.__self__))
+        elif not issubclass(kind, (*CONTAINERS, types.ModuleType)):
+            self.holders.append((value, path))
+        if kind is not dict and kind is not list and kind is not tuple:
+            self._left.append((value, path))
+        return not issubclass(kind, (types.ModuleType, *_DEAD_ENDS))
+
+    def _visit(self, value: Any, path: Path, depth: int) -> None:
+        """The first part."""
+        if not self._enter(value, path):
+            return
+        is_long = issubclass(type(value), CONTAINERS) and len(value) > _SHORT_CONTAINER
+        before = len(self.found)
+        for number, (label, member) in enumerate(objects.members(value)):
+            # A long container is taken for a table of records, unless its first item says not.
+            is_table = is_long and number and len(self.found) == before
+            if is_table or depth >= _DEEPEST or max(len(self._seen), number + 1) > _MOST_OBJECTS:
+                self._left.append((value, path))
+                return
+            if type(member) not in SCALARS:
+                self._visit(member, path.child(label), depth + 1)
+
+    def _finish(self, value: Any, path: Path) -> None:
+        """The second part, for one object."""
+        path = path._replace(salt=None)
+        for label, member in self._other_members(value):
+            if self._enter(member, path.child(label)) and type(member) in (dict, list, tuple):
+                self._left.append((member, path.child(label)))
+
+    def _other_members(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        kind = type(value)
+        if issubclass(kind, (type, types.FunctionType, types.ModuleType)):
+            return self._code_members(value)
+        if issubclass(kind, _DEAD_ENDS):
+            return ()
+        if issubclass(kind, (*CONTAINERS, set, frozenset, np.ndarray)):
+            # Datasets get new transforms between epochs, so a list of them is not remembered.
+            if kind is list and value and isinstance(value[0], Dataset):
+                return enumerate(value)
+            inner = [("item", one) for one in self._memory.contents(value).notable]
+            return [*inner, *objects.named_members(value), ("class", kind)]
+        if hasattr(kind, "cache_info") or kind is functools.cached_property:
+            name = value.attrname if kind is functools.cached_property else ""
+            own = objects.functions_of(value)[:1]
+            self.cached += [(f, name) for f in own if not objects.is_library(f.__module__)]
+        namespace = objects.attributes(value)
+        hidden = [("item", one) for one in _referents(value) if one is not namespace]
+        return [*objects.members(value), *hidden]
+
+    def _code_members(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        is_module = isinstance(value, types.ModuleType)
+        module = vars(value).get("__name__") if is_module else value.__module__
+        bases = list(enumerate(value.__bases__)) if isinstance(value, type) else []
+        if type(value) is types.FunctionType:  # A decorator's wrapper gives another's module.
+            module = value.__globals__.get("__name__")
+        if objects.is_library(str(module)):
+            self._packages.add(str(module).partition(".")[0])
+            if type(value) is types.FunctionType:  # It may be a closure over the user's objects.
+                return [("item", value.__closure__), *vars(value).items()]
+            return bases
+        if is_module:
+            return [item for item in vars(value).items() if isinstance(item[1], _GENERATORS)]
+        if isinstance(value, type):
+            return [*bases, *vars(value).items()]
+        self.functions.append(value)
+        own = [*(value.__kwdefaults__ or {}).items(), *vars(value).items()]
+        return [*objects.members(value), *own, *_named_globals(value)]
+
+
+def _named_globals(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """What a function may mean by its names, in the user's modules that it names too."""
+    names = sorted(objects.names_in(function.__code__))
+    # A name may be that of a module which the function imports itself.
+    found = [(name, function.__globals__.get(name, sys.modules.get(name))) for name in names]
+    found += [(name, cell) for name, cell in objects.members(function) if name not in names]
+    modules = set()
+    for label, value in found:  # It grows meanwhile.
+        if isinstance(value, types.ModuleType) and value not in modules:
+            modules.add(value)
+            inner = vars(value)
+            if not objects.is_library(inner.get("__name__")):
+                wanted = inner.keys() & names if "getattr" not in names else inner.keys()
+                found += [(f"{label}.{n}", inner[n]) for n in sorted(wanted) if n[:2] != "__"]
+    return found
 
 
 def find_holders(*roots: object) -> list[Any]:
-    """The objects that can be reached from the roots."""
-    found: list[Any] = []
-    _Search(roots, lambda value: bool(found.append(value)), None)  # type: ignore[func-returns-value]
-    return found
+    """The instances and classes that can be reached from the roots."""
+    return [holder for holder, _ in Search(roots).holders]

@@ -350,10 +350,6 @@ def leaves(dataset: Any) -> list[Any]:
     return list({id(leaf): leaf for leaf in under(tree(dataset))}.values())
 
 
-def epoch_listeners(dataset: Any) -> list[Any]:
-    return [leaf for leaf in leaves(dataset) if callable(getattr(type(leaf), "set_epoch", None))]
-
-
 def without_subsets(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:
     """The dataset inside any `Subset`s, and these keys as its own. It is called for each batch."""
     while type(dataset) is Subset:

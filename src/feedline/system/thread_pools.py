@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import threadpoolctl
@@ -35,31 +33,32 @@ def find_libraries() -> None:
     _blas_libraries(len(sys.modules))
 
 
-def _limit_blas() -> list[tuple[Any, int]]:
+def _threaded_blas() -> list[tuple[Any, int]]:
     counts = [(blas, blas.get_num_threads()) for blas in _blas_libraries(len(sys.modules))]
-    changed = [(blas, count) for blas, count in counts if count != 1]
-    for blas, _ in changed:
-        _set_threads(blas, 1)
-    return changed
+    return [(blas, count) for blas, count in counts if count != 1]
 
 
-def limit_in_worker(seeded: bool) -> None:
+def limit_in_worker() -> None:
     torch.set_num_threads(1)  # OpenMP too.
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
-    # BLAS rounds long sums differently with fewer threads, and torch's workers leave it alone.
-    if seeded:
-        _limit_blas()
 
 
-@contextlib.contextmanager
-def as_in_seeded_worker() -> Iterator[None]:
-    torch_threads, changed = torch.get_num_threads(), _limit_blas()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(torch_threads)
-        for blas, count in changed:
+class OneThread:
+    """Limits torch and BLAS to one thread, since long sums round differently with several."""
+
+    def __init__(self) -> None:
+        self._torch_threads, self._blas = torch.get_num_threads(), _threaded_blas()
+
+    def apply(self) -> None:
+        if self._torch_threads != 1:
+            torch.set_num_threads(1)
+        for blas, _ in self._blas:
+            _set_threads(blas, 1)
+
+    def undo(self) -> None:
+        if self._torch_threads != 1:
+            torch.set_num_threads(self._torch_threads)
+        for blas, count in self._blas:
             _set_threads(blas, count)

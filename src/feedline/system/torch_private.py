@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -65,10 +66,41 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     return seed
 
 
-def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
-    _worker._worker_info = _worker.WorkerInfo(
+def set_worker_info(
+    worker_id: int,
+    num_workers: int,
+    seed: int,
+    dataset: Any,
+    on_read: Callable[[str, Any], Any] = lambda name, value: value,
+) -> None:
+    """`on_read` gets the name and the value of each field that is read, and returns the value."""
+
+    class WorkerInfo(_worker.WorkerInfo):
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            return on_read(name, value) if name in ("id", "num_workers", "seed") else value
+
+        def __reduce__(self) -> Any:
+            fields: Any = {"id": self.id, "num_workers": self.num_workers, "seed": self.seed}
+            return functools.partial(_worker.WorkerInfo, **fields, dataset=self.dataset), ()
+
+    _worker._worker_info = WorkerInfo(
         id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset
     )
+
+
+def process_group_store() -> Any:
+    """The key-value store that the ranks share, which needs no collective call. Or None."""
+    group = torch.distributed.group.WORLD
+    return None if group is None else torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_so_far() -> int:
+    """How many calls the default process group has made, or 0 if its backend does not count."""
+    try:
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    except RuntimeError:
+        return 0
 
 
 def clear_worker_info() -> None:

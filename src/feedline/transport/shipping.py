@@ -20,8 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from feedline.randomness.search import _members as members
-from feedline.randomness.search import is_multiprocessing_object
+from feedline.system.objects import is_multiprocessing_object, members
 from feedline.system.segment import Address, Segment
 from feedline.transport import buffers, classes
 from feedline.transport.reopening import reduce_open_file

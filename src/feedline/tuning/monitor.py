@@ -47,12 +47,18 @@ class Monitor:
         self._began = perf_counter()
         self._cost = Cost()
         self._tasks = 0
-        self.waited_s = 0.0
+        self._waited_s = 0.0
         #: The loop's own time in this interval, and the longest stretch of it.
         self._stepped_s = self._longest_step_s = 0.0
-        self.delivered = 0
+        self._delivered = 0
 
-    def note(self, cost: Cost, span: tuple[float, float]) -> None:
+    def note_wait(self, seconds: float) -> None:
+        self._waited_s += seconds
+
+    def note_delivered(self, batches: int) -> None:
+        self._delivered += batches
+
+    def note(self, cost: Cost) -> None:
         self._cost.add(cost)
         self._tasks += 1
         self._worker_bytes = max(self._worker_bytes, cost.worker_bytes)
@@ -64,7 +70,7 @@ class Monitor:
             return None
         now, cost, before = perf_counter(), self._cost, self.tuning
         seconds, workers = now - self._began, pool.size
-        step_s = seconds - self.waited_s - self._stepped_s
+        step_s = seconds - self._waited_s - self._stepped_s
         self._stepped_s += step_s
         self._longest_step_s = max(self._longest_step_s, step_s)
         # Tasks that straddle the interval's ends distort a rate unless there are many.
@@ -78,9 +84,9 @@ class Monitor:
             self.restart()
             return None
         busy_s = max(cost.busy_s - cost.runnable_s, min(cost.cpu_s, cost.busy_s))
-        waited_s = min(self.waited_s, seconds)
+        waited_s = min(self._waited_s, seconds)
         work = (cost.batches, busy_s, cost.cpu_s, cost.busy_s - busy_s)
-        seen = Measurement(now, seconds, waited_s, self.delivered, *work)
+        seen = Measurement(now, seconds, waited_s, self._delivered, *work)
         cores = pool.remote_cores()
         limits = self._local_limits(workers) if cores is None else Limits(cores, cores)
         self.tuning = decide(before, seen, limits)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from feedline.batch.result import Cost
+
+_IN_PROCESS_TRIAL_S = 0.02
+_WORKERS_TRIAL_S = 0.5
+_FEWEST_BATCHES = 3
 # Reading a batch for longer than this can be worth a message to a worker and back.
 _WORTH_A_MESSAGE_S = 500e-6
 # Starting and ending workers costs about half of this.
@@ -37,3 +42,50 @@ class Placement:
             f"with workers the loop waits {waited_s * 1e3:.3g} ms a batch, and reading one itself "
             f"takes {in_process_s * 1e3:.3g} ms"
         )
+
+
+class Trial:
+    """Measures one session's loading for a `Placement`. `cost` is the loader's running total."""
+
+    def __init__(self, placement: Placement, cost: Cost) -> None:
+        self._placement, self._cost = placement, cost
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._has_come_back = False
+        self._restart()
+
+    @property
+    def wants_workers(self) -> bool:
+        return self._placement.on_workers
+
+    def _restart(self) -> None:
+        self._batches, self._load_s = self._cost.batches, self._cost.fetch_s + self._cost.collate_s
+        self._waited_s = 0.0
+
+    def note_wait(self, seconds: float) -> None:
+        self._waited_s += seconds
+
+    def _measured(self) -> tuple[float, float]:
+        """The batches loaded since `_restart`, and the seconds that they took."""
+        cost = self._cost
+        return cost.batches - self._batches, cost.fetch_s + cost.collate_s - self._load_s
+
+    def judge_in_process(self, batches_left: float) -> str | None:
+        """The reason to go to workers, if there is one."""
+        batches, seconds = self._measured()
+        if seconds < _IN_PROCESS_TRIAL_S or batches < _FEWEST_BATCHES or self._has_come_back:
+            return None
+        self._restart()
+        return self._placement.note_in_process(seconds / batches, batches_left)
+
+    def judge_workers(self, at_the_end: bool) -> str | None:
+        """The reason to come back, if there is one."""
+        (batches, seconds), waited_s = self._measured(), self._waited_s
+        enough_s = _IN_PROCESS_TRIAL_S if at_the_end else _WORKERS_TRIAL_S
+        if waited_s <= enough_s or batches < _FEWEST_BATCHES or not self._placement.on_workers:
+            return None
+        self._restart()
+        reason = self._placement.note_on_workers(waited_s / batches, seconds / batches)
+        self._has_come_back = reason is not None
+        return reason

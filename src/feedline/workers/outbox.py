@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from feedline.batch.result import Cost, Failure, Raw
@@ -47,12 +46,6 @@ class Outbox(Sink):
         self.outcomes.append(outcome)
         self._added += 1
         return not self._fetcher.held[STOP]
-
-    def settle(self, verdict: Callable[[], bool]) -> bool:
-        with self._lock:
-            passed = super().settle(verdict)
-            self._added = self.sent + len(self.outcomes)
-            return passed
 
     def _encode(self, outcome: Any, number: int) -> tuple[int, codec.Encoded]:
         if type(outcome) is Failure:
@@ -97,11 +90,8 @@ class Outbox(Sink):
 
     def send_early(self) -> None:
         with self._lock:
-            # Counted first: the check vouches only for what was finished before it.
             count = len(self.outcomes)
-            if 0 < count < len(self._request.task.numbers) - self.sent and (
-                self.check is None or self.check()
-            ):
+            if 0 < count < len(self._request.task.numbers) - self.sent:
                 items = self._take_items(count)
                 reply = Reply(self._request.number, count, items, self._writer.used, [])
                 self._channel.post((REPLY, reply))
@@ -119,24 +109,24 @@ class Outbox(Sink):
                 rows, batch_size = self._request.part
                 cost.batches = (rows.stop - rows.start) / batch_size
                 cost.bytes = int(cost.bytes * cost.batches)
-            notes = []
-            if isinstance(self._fetcher, StreamFetcher):
-                notes, self._fetcher.notes = self._fetcher.notes, []
+            notes = self._fetcher.take_notes()
             reusable = self._writer.finish()
             used, span = self._writer.used, (self.started, end)
             reply = Reply(self._request.number, count, items, used, notes, cost, span, reusable)
-            has_users_objects = cost.skipped or any(note.state for note in notes)
+            has_users_objects = cost.skipped or notes
             self._channel.send((codec.dumps if has_users_objects else pickle.dumps)((REPLY, reply)))
             return reusable
 
 
-class Courier:
+class EarlySender:
     """A thread that sends finished batches while a later one of the same task takes long."""
 
     def __init__(self) -> None:
         self._outbox: Outbox | None = None
         self._awake = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="feedline-courier", daemon=True)
+        self._thread = threading.Thread(
+            target=self._watch, name="feedline-early-replies", daemon=True
+        )
 
     def watch(self, outbox: Outbox | None) -> None:
         self._outbox = outbox

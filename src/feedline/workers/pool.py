@@ -16,7 +16,7 @@ class Result(NamedTuple):
     #: The batches that are now finished, possibly none, and an outcome for each.
     numbers: range
     outcomes: Sequence[Any]
-    #: For a stream, a `Note` for each outcome.
+    #: None, or one for each outcome: a stream's place, or the dataset's own state.
     notes: Sequence[Any]
     worker: int
     #: Comes once for each task, with its last news, and with when it ran on `perf_counter`.
@@ -46,7 +46,7 @@ class Pool(Protocol):
         """New workers get the dataset as it was when the pool began."""
 
     def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
-        """Never blocks. Any worker may take a run that names none; `parts` is a suggestion."""
+        """Never blocks. Any worker may take a task that names none; `parts` is a suggestion."""
 
     def poll(self, timeout_s: float) -> list[Result]:
         """Wait at most so long for news. Raises if a worker has died and cannot be replaced."""

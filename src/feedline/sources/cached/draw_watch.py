@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.randomness.generators import Generators, find_generators, global_handles, handles_of
-from feedline.randomness.sample import current
+from feedline.randomness.sample_rng import current
 from feedline.sources.cached.encoding import encode
 from feedline.storage import Bytes
 

@@ -26,7 +26,7 @@ from feedline.decoders.pictures.conversion import (
     rgb_planes,
 )
 from feedline.decoders.pictures.views import MaskView, View
-from feedline.randomness.sample import draw_integer
+from feedline.randomness.sample_rng import draw_integer
 from feedline.sources.layout import Layout
 from feedline.sources.source import Transform
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.protocol import BatchContext, Indices
 from feedline.randomness.generators import mix
-from feedline.randomness.sample import draw_integer
+from feedline.randomness.sample_rng import draw_integer
 from feedline.sources.arrays import ArrayDataset
 from feedline.sources.columns.column import Blocks, Column
 from feedline.sources.columns.runs import Shape

@@ -24,7 +24,7 @@ from feedline.workers.local.board import NO_TASK, TASK, Board
 from feedline.workers.local.child import Link, handle_signal
 from feedline.workers.messages import Request
 from feedline.workers.meter import Meter
-from feedline.workers.outbox import Courier, Outbox
+from feedline.workers.outbox import EarlySender, Outbox
 
 _TO_REMOVE_FILES_S = 1
 
@@ -57,7 +57,7 @@ class _Worker:
     def __init__(self, link: Link, get_recipe: Callable[[Any], Recipe], meter: Meter) -> None:
         self._channel, self._queue = Channel(link.channel, blocking=True), link.queue
         self._get_recipe, self._meter = get_recipe, meter
-        self._early_replies = Courier()
+        self._early_replies = EarlySender()
         self._ready = False
         self._regions: dict[Address, Region] = {}
 

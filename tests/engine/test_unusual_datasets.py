@@ -1,5 +1,6 @@
 """Ways of writing datasets and samplers that torch's loader tolerates, and a faster one may not."""
 
+import itertools
 import random
 import time
 
@@ -157,7 +158,7 @@ def test_a_sampler_that_cannot_repeat_its_order_starts_the_epoch_again(seed):
         feedline.DataLoader(range(100), 10, sampler=InPlace(), seed=seed) for _ in range(2)
     )
     list(loader)
-    next(iter(loader))
+    list(itertools.islice(loader, 2))
     resumed.load_state_dict(loader.state_dict())
     with pytest.warns(RuntimeWarning, match="InPlace does not repeat the order"):
         assert sorted(flat(resumed)) == list(range(100))

@@ -11,9 +11,19 @@ from feedline.randomness.generators import mix
 
 
 class _Current(threading.local):
-    #: The current sample's seed, in seeded mode.
+    """The sample that this thread is loading."""
+
+    #: Its seed, in seeded mode and with `threads=`.
+    seed: int | None = None
+    #: The same, until `draw_integer` moves it on.
     key: int | None = None
     generator: np.random.Generator | None = None
+    #: How many generators it has made without a seed.
+    entropy_taken = 0
+
+    def enter(self, seed: int | None) -> None:
+        self.seed = self.key = seed
+        self.generator, self.entropy_taken = None, 0
 
 
 current = _Current()
@@ -31,6 +41,13 @@ def rng() -> np.random.Generator:
     if current.generator is None:
         current.generator = np.random.default_rng(current.key)
     return current.generator
+
+
+def next_entropy() -> int:
+    """The seed for a generator that the current sample makes without one."""
+    assert current.seed is not None
+    current.entropy_taken += 1
+    return mix(current.seed, -current.entropy_taken)
 
 
 def draw_integer() -> int:

@@ -1,0 +1,101 @@
+"""Tells whether a stream's replicas repeat each other, as they do when nothing splits it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from feedline.batch.fingerprint import COMPARED_SAMPLES, same_samples
+from feedline.plan.stream_order import End, Note
+from feedline.system import objects
+
+#: The verdicts. None means that the replicas differ, or may.
+UNDECIDED, BY_SAMPLES, BY_LENGTH = "undecided", "samples", "length"
+_CONVINCING_SAMPLES = 32
+# Each replica's batches are held until the verdict.
+_MOST_HELD_BYTES = 128 << 20
+
+Answers = Sequence[tuple[Any, Note | None]]
+
+
+class RepeatCheck:
+    """One for each epoch. It looks at the first two replicas.
+
+    With `mends`, repeats are to be left out. `length` is the stream's, or 0 if it has none or if
+    something may have split it unseen. `remark` says a thing once for the loader.
+    """
+
+    def __init__(self, mends: bool, length: Callable[[], int], remark: Callable[..., None]) -> None:
+        self.mends, self._length, self._remark = mends, length, remark
+        self._delivered: tuple[list[int], list[int]] = ([], [])
+
+    @property
+    def length(self) -> int:
+        return self._length()
+
+    def verdict(self, first: Answers, second: Answers, batch_bytes: float) -> str | None:
+        """From the answers so far, before any has been delivered."""
+        if any(note is None or note.may_split for _, note in (*first, *second)):
+            return None
+        if not (first and second):
+            return UNDECIDED
+        verdict = _compare(first, second, batch_bytes)
+        if verdict != BY_SAMPLES and self.length:
+            verdict = BY_LENGTH
+        if verdict in (BY_SAMPLES, BY_LENGTH):
+            self._remark(
+                "nothing splits the stream among the workers, so only one worker's samples are "
+                "delivered. To use all, take a share by get_worker_info() in __iter__. "
+                "keep_repeats=True delivers every worker's, as torch does."
+            )
+        return verdict
+
+    def watch(self, replica: int, fingerprints: Sequence[int], complete: bool = False) -> None:
+        """Warn of repeats that are being delivered."""
+        if replica < 2 and (fingerprints or complete):
+            self._delivered[replica].extend(fingerprints)
+            if all(self._delivered) and same_samples(*self._delivered, complete):
+                self._remark(
+                    "Every worker yields the same samples, so each epoch repeats them once per "
+                    "worker. Let the dataset's __iter__ take a share by "
+                    "torch.utils.data.get_worker_info(), or use num_workers=1.",
+                    warnings.warn,
+                )
+
+    def end(self) -> None:
+        self.watch(0, (), complete=True)
+
+
+def length_if_unsplit(stream: Any, worker_init_fn: Any) -> int:
+    """A stream's length, or 0. A `worker_init_fn` that stores something may have split it."""
+    for function in objects.functions_of(worker_init_fn)[:1]:
+        steps = objects.instructions(function.__code__)
+        if any(s.opname.startswith("STORE_") and "FAST" not in s.opname for s in steps):
+            return 0
+    try:
+        return len(stream)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def _compare(first: Answers, second: Answers, batch_bytes: float) -> str | None:
+    """Only the first samples count that suffice, so that timing cannot change the verdict."""
+    prints: tuple[list[int], list[int]] = ([], [])
+    drew = False
+    for held, pair in enumerate(zip(first, second, strict=False), 1):
+        for some, (_, note) in zip(prints, pair, strict=True):
+            assert note is not None
+            some += note.fingerprints
+            drew = drew or note.drew
+        ends = [outcome is End for outcome, _ in pair]
+        is_alike = prints[0] == prints[1] and (len(set(prints[0])) > 1 or not drew)
+        if is_alike and (all(ends) or len(prints[0]) >= _CONVINCING_SAMPLES):
+            return BY_SAMPLES if prints[0] else None
+        # Replicas that draw may have shuffled the same samples.
+        if prints[0] != prints[1] and not drew:
+            return None
+        is_full = held * batch_bytes > _MOST_HELD_BYTES or held >= COMPARED_SAMPLES
+        if any(ends) or is_full or len(prints[0]) >= COMPARED_SAMPLES:
+            return BY_SAMPLES if same_samples(*prints, all(ends)) else None
+    return UNDECIDED

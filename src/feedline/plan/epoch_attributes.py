@@ -1,0 +1,162 @@
+"""Reads from the code of a `set_epoch` method which attributes it sets."""
+
+from __future__ import annotations
+
+import marshal
+import struct
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.batch.fingerprint import fingerprint
+from feedline.system import objects
+
+#: An object and the name of one of its attributes.
+Slot = tuple[Any, str]
+_MISSING = object()
+_DEEPEST = 4
+_MOST_MEMBERS = 4096
+_STATEMENT_ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RESUME")
+_NO_EFFECT = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "NOP", "EXTENDED_ARG", "COPY")
+
+
+def has_set_epoch(value: Any) -> bool:
+    return callable(getattr(type(value), "set_epoch", None))
+
+
+def _methods(kind: type, first: str) -> list[types.FunctionType]:
+    """The methods of this name, and those of the class that they name in turn."""
+    names, found = [first], []
+    for name in names:  # It grows meanwhile.
+        for base in kind.__mro__:
+            for function in objects.functions_of(vars(base).get(name)):
+                found.append(function)
+                names += sorted(objects.names_in(function.__code__) - {*names, "__init__"})
+    return found
+
+
+def _assignments(function: types.FunctionType) -> Iterator[tuple[str, bool, bool]]:
+    """Each name that gets more than a constant, whether it is a global, and whether it gets just
+    the function's argument.
+    """
+    own, *arguments = function.__code__.co_varnames[:2] or ("",)
+    statement: list[Any] = []
+    for one in objects.instructions(function.__code__):
+        if one.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+            loads = [step.argval for step in statement if step.opname.startswith("LOAD_FAST")]
+            local = {n for load in loads for n in (load if type(load) is tuple else [load])} - {own}
+            is_simple = all(step.opname.startswith(_NO_EFFECT) for step in statement)
+            if local or not is_simple:
+                yield one.argval, one.opname == "STORE_GLOBAL", is_simple and local == {*arguments}
+        statement = [] if one.opname.startswith(_STATEMENT_ENDS) else [*statement, one]
+
+
+def _is_boxed_number(value: Any) -> bool:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return value.shape in ((), (1,))
+    return objects.is_multiprocessing_object(value) and hasattr(value, "value")
+
+
+def _unboxed(value: Any) -> Any:
+    if type(value) in objects.SCALARS:
+        return value
+    if isinstance(value, np.generic) or _is_boxed_number(value):
+        return value.item() if hasattr(value, "item") else value.value
+    return (id(value),)
+
+
+def _own_copy(number: int) -> int:
+    """An equal int that is another object. Python 3.14 has no such thing for numbers up to 256."""
+    if not 0 <= number <= 256:
+        return int(str(number))
+    digits = struct.pack("<iH", 1, number) if number else struct.pack("<i", 0)
+    return marshal.loads(b"l" + digits)  # type: ignore[no-any-return]
+
+
+class EpochAttributes:
+    """Where an object keeps what its `set_epoch` has done."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        #: What the call assigns, what of that is the number itself, and the lists that it may edit.
+        self._assigned: list[Slot] = []
+        self._numbers: list[Slot] = []
+        self._sequences: list[Slot] = []
+        #: Whether the call only stores its number, so that it can be undone by another.
+        self.is_plain = True
+        self._add(target, "set_epoch", frozenset(), 0)
+        self.is_plain &= bool(self._numbers) and len(self._numbers) == len(self._assigned)
+
+    def _add(self, holder: Any, method: str, assigned: frozenset[str], depth: int) -> None:
+        names, own = set(assigned), objects.attributes(holder) or {}
+        self._assigned += [(holder, name) for name in sorted(assigned) if name in own]
+        for function in _methods(type(holder), method):
+            names |= objects.names_in(function.__code__)
+            for name, is_global, is_number in _assignments(function):
+                slot = (sys.modules.get(function.__module__) if is_global else holder, name)
+                self._assigned.append(slot)
+                self._numbers += [slot] if is_number and function.__name__ == method else []
+                assigned |= {name}
+        self.is_plain &= names <= {*assigned, "set_epoch", "super"}
+        for name in sorted(names):
+            value = own.get(name)
+            if _is_boxed_number(value):
+                self._assigned.append((holder, name))
+                self.is_plain = False
+            elif isinstance(value, (list, np.ndarray, torch.Tensor)) or name in assigned:
+                self._sequences.append((holder, name))
+            is_few = isinstance(value, (list, tuple)) and len(value) <= _MOST_MEMBERS
+            for inner in (value if is_few else [value]) if depth < _DEEPEST else ():  # type: ignore[union-attr]
+                if objects.attributes(inner) and not isinstance(inner, (type, types.ModuleType)):
+                    self._add(inner, "set_epoch", assigned, depth + 1)
+
+    def readings(self) -> list[Any]:
+        """Differs from an earlier one if `set_epoch` has changed something in between."""
+        return [_unboxed(getattr(holder, name, None)) for holder, name in self._assigned]
+
+    def mark(self) -> list[Any]:
+        """Put a copy in place of each int, so that even a call with the same number will show."""
+        marks = []
+        for holder, name in self._assigned:
+            namespace = objects.attributes(holder)
+            value = namespace.get(name) if type(namespace) is dict else None
+            if type(value) is int:
+                value = namespace[name] = _own_copy(value)
+            elif type(namespace) is dict and name not in namespace:
+                value = _MISSING
+            marks.append(value if type(value) is int or value is _MISSING else None)
+        return marks
+
+    def has_marks(self, marks: list[Any]) -> bool:
+        return all(
+            mark is None or (objects.attributes(holder) or {}).get(name, _MISSING) is mark
+            for (holder, name), mark in zip(self._assigned, marks, strict=False)
+        )
+
+    def sequences(self) -> list[int | None]:
+        """The fingerprints of the lists and arrays that `set_epoch` may shuffle or replace."""
+        values = (getattr(holder, name, None) for holder, name in self._sequences)
+        kinds = (list, tuple, np.ndarray, torch.Tensor)
+        return [fingerprint(value) if isinstance(value, kinds) else None for value in values]
+
+    def number(self) -> int | None:
+        """The epoch that the object has, if it shows one."""
+        slots = [(self._target, "epoch"), *self._numbers]
+        values = (_unboxed(getattr(holder, name, None)) for holder, name in slots)
+        return next((value for value in values if type(value) is int), None)
+
+    def has_been_set(self) -> bool:
+        """Whether the object has an epoch above 0 that is not the one its class begins with."""
+        number, kind = self.number(), type(self._target)
+        if number is None or number <= 0:
+            return False
+        names = ["epoch", *(name for _, name in self._numbers)]
+        first = [getattr(kind, name, None) for name in names]
+        for function in _methods(kind, "__init__"):
+            steps = objects.instructions(function.__code__)
+            first += [a.argval for a, b in zip(steps, steps[2:], strict=False) if b.argval in names]
+        return not any(type(value) is int and value == number for value in first)

@@ -1,0 +1,229 @@
+"""Seeded mode's randomness: a sample's draws depend only on (seed, epoch, position, index)."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.protocol import Indices
+from feedline.randomness.draws import BEGINNING, Draws, SeededDraws
+from feedline.randomness.first_use import FirstUse, SetUp
+from feedline.randomness.generators import Generators, global_handles, mix, restoring, salted
+from feedline.randomness.own import OwnGenerators
+from feedline.randomness.proof import cannot_draw
+from feedline.randomness.sample_rng import current, next_entropy
+from feedline.randomness.search import Search
+from feedline.randomness.seeder import Seeder
+from feedline.system import objects
+from feedline.system.thread_pools import OneThread
+
+T = TypeVar("T")
+
+_BATCH = -1  # Stands for the index when the whole batch is seeded.
+_OPENCV_SALT = -4
+_OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
+_SEEDING = frozenset(("seed", "manual_seed", "setRNGSeed"))
+_MAKING = frozenset(("default_rng", "RandomState", "Random", "Generator"))
+_system_bits, _seed_random = np.random.bit_generator.randbits, random.Random.seed  # type: ignore[attr-defined]
+
+
+def _bits_of_sample(count: int) -> int:
+    return _system_bits(count) if current.seed is None else next_entropy()
+
+
+def _seed_from_sample(self: random.Random, a: Any = None, version: int = 2) -> None:
+    _seed_random(self, next_entropy() if a is None and current.seed is not None else a, version)
+
+
+class _ReplicaDraws(SeededDraws):
+    """A stream's: the global generators are seeded once, and `feedline.rng()` for each batch."""
+
+    def __init__(self, key: int, batch_size: int, swaps: bool) -> None:
+        handles = global_handles()
+        super().__init__(handles, [salted(key, handle.salt) for handle in handles], swaps)
+        self._key, self._batch_size = key, batch_size
+
+    def around(self, position: int, function: Callable[[], T]) -> T:
+        batch = position // self._batch_size + 1
+        current.enter(self._key if position == BEGINNING else mix(self._key, batch))
+        return self.under(function)
+
+
+class SampleSeeder(Seeder):
+    """Seeds the global generators, those that the search finds, new ones and `feedline.rng()`."""
+
+    is_per_sample = True
+    _FOUND = ("search", "_own", "_first_use", "_globals", "_names", "_may_draw", "_opencv")
+    _set_up_fault: str | None = None
+
+    @functools.cached_property
+    def _globals(self) -> Generators:
+        return Generators(global_handles())
+
+    @functools.cached_property
+    def _own(self) -> OwnGenerators:
+        own = OwnGenerators(self._memory.made)
+        own.look_at(self.search)
+        return own
+
+    @functools.cached_property
+    def _first_use(self) -> FirstUse:
+        return FirstUse(self.search, self)
+
+    @functools.cached_property
+    def _names(self) -> frozenset[str]:
+        """All that the user's code names."""
+        return frozenset().union(*(objects.names_in(f.__code__) for f in self.search.functions))
+
+    @functools.cached_property
+    def _may_draw(self) -> tuple[bool, bool]:
+        """Whether the samples may, and whether they or the collation may."""
+        in_samples = not cannot_draw(self._roots[0], self._memory)
+        return in_samples, in_samples or not cannot_draw(self._roots, self._memory)
+
+    def _search_again(self) -> None:
+        own = self._own  # It must have seen the generators as they were.
+        super()._search_again()
+        own.look_at(self.search)
+        for name in ("_first_use", "_names", "_may_draw"):
+            vars(self).pop(name, None)
+
+    def prepare(self) -> None:
+        if self._may_draw[1]:
+            _ = self._own, self._first_use, self._names
+
+    def base_seed(self, epoch: int) -> int:
+        return mix(self.seed, epoch) >> 2
+
+    def start_worker(self, worker_seed: int, worker_init_fn: Callable[[], None] | None) -> None:
+        OneThread().apply()
+        if worker_init_fn is not None:
+            _ = self._own  # It notes which generators are alike before that can change.
+        super().start_worker(worker_seed, worker_init_fn)
+        if worker_init_fn is not None:
+            self._search_again()
+
+    def seed_in_worker_info(self, worker_seed: int) -> int:
+        return worker_seed if current.seed is None or not self.seeds_samples else current.seed >> 2
+
+    def enter(self, epoch: int, dataset_changed: bool, pure: bool) -> None:
+        super().enter(epoch, dataset_changed, pure)
+        if dataset_changed:
+            self._search_again()
+        self.seeds_samples, self._tasks = not pure and self._may_draw[0], 0
+
+    def loading(self, function: Callable[[], T]) -> T:
+        if not self._may_draw[1]:
+            return self.streaming(function)
+        threads, outer = OneThread(), (current.seed, current.key, current.generator)
+        states = [] if self._in_worker else self._globals.save()
+        originals = np.random.bit_generator.randbits, random.Random.seed  # type: ignore[attr-defined]
+        makes_python_generators = "Random" in self._names
+
+        def load() -> T:
+            threads.apply()
+            # `default_rng()` and `Random()` take their seed from the sample, and not the system.
+            np.random.bit_generator.randbits = _bits_of_sample  # type: ignore[attr-defined]
+            if makes_python_generators:
+                random.Random.seed = _seed_from_sample  # type: ignore[method-assign]
+            return self._own.loading(lambda: self._watched(function), not self._in_worker)
+
+        def put_back() -> None:
+            np.random.bit_generator.randbits = originals[0]  # type: ignore[attr-defined]
+            if makes_python_generators:
+                random.Random.seed = originals[1]  # type: ignore[method-assign]
+            self._globals.restore(states)
+            threads.undo()
+            current.seed, current.key, current.generator = outer
+
+        # OpenCV's state cannot be read, so the trainer's is touched only for code that needs it.
+        wanted = self._in_worker or self._names & _OPENCV_DRAWS
+        self._opencv = sys.modules.get("cv2") if wanted else None
+        return restoring(load, put_back)
+
+    def streaming(self, function: Callable[[], T]) -> T:
+        threads, outer = OneThread(), (current.seed, current.key, current.generator)
+
+        def put_back() -> None:
+            threads.undo()
+            current.seed, current.key, current.generator = outer
+
+        return restoring(lambda: threads.apply() or function(), put_back)  # type: ignore[func-returns-value]
+
+    def _watched(self, function: Callable[[], T]) -> T:
+        result = self._first_use.watching(function)
+        self._tasks += 1
+        if self._names & _MAKING and self._tasks in (1, 8, 64, 512):
+            search = Search(self._roots, self._memory)
+            self._own.adopt(search.found, search.bound, late=True)
+        return result
+
+    def sample_keys(self, positions: Indices, indices: Indices) -> NDArray[np.uint64]:
+        return mix(positions.view(np.uint64) + np.uint64(self._epoch_key), indices.view(np.uint64))
+
+    def seed_sample(self, position: int, key: Any) -> None:
+        seed = self.sample_key(position, key)
+        current.enter(seed)
+        self._globals.seed(seed)
+        self._own.seed(seed)
+        if self._opencv is not None:
+            self._opencv.setRNGSeed(salted(seed, _OPENCV_SALT) >> 33)
+
+    def seed_batch(self, position: int, label: Any) -> None:
+        if self._may_draw[1]:
+            self.seed_sample(position, (_BATCH, label))
+
+    @property
+    def fault(self) -> str | None:
+        if self._may_draw[1] and (missed := self._own.missed) is not None:
+            return (
+                f"the generator {missed.path} was made while a sample was loading, in a way that "
+                "seeded mode cannot seed. Make it in __init__, or draw from feedline.rng()."
+            )
+        return self._set_up_fault
+
+    def _draws_so_far(self) -> Any:
+        rng = current.generator and current.generator.bit_generator.state
+        return self._globals.fingerprint(), self._own.fingerprint(), current.key, rng
+
+    def set_up_begins(self) -> None:
+        self._before_set_up = self._draws_so_far(), self._globals.save(), current.entropy_taken
+
+    def set_up_ends(self, set_up: SetUp) -> None:
+        draws, states, entropy_taken = self._before_set_up
+        drew, took_entropy = draws != self._draws_so_far(), entropy_taken != current.entropy_taken
+        keeps_data = self._adopt_what_was_made(set_up)
+        if not set_up.filled and keeps_data:
+            return
+        # Only one sample in each worker does the set-up, which must not shift that one's draws.
+        self._globals.restore(states)
+        current.entropy_taken = entropy_taken
+        if keeps_data and (drew or took_entropy) and not set_up.block.names & _SEEDING:
+            self._set_up_fault = (
+                f"{set_up.name} is set up on first use with random draws, so each worker would "
+                "get another. Move that to __init__, or draw it from a generator with a fixed "
+                "seed, such as np.random.default_rng(0), that is made on the spot."
+            )
+
+    def _adopt_what_was_made(self, set_up: SetUp) -> bool:
+        """Returns whether the set-up may have left anything behind but generators."""
+        known, data = len(self._own), False
+        # A closure's variable or a slot cannot be watched.
+        hidden = not set_up.stored and len(set_up.block.lines) > 1 and set_up.block.names & _MAKING
+        for value, path in [(None, None)] if hidden else set_up.stored:
+            search = Search(self._roots if path is None else value, self._memory, path)
+            made = self._own.adopt(search.found, search.bound)
+            data = data or not (made or type(value) in (bool, int))
+        return data or len(self._own) == known
+
+    def stream_draws(self, epoch: int, replica: int, batch_size: int, saved: Any) -> Draws:
+        # Once, and not the stream's own generators: replicas may rely on shuffling alike, with
+        # those or after seeding the global ones themselves.
+        key = mix(self.seed, epoch, replica)
+        return _ReplicaDraws(key, batch_size, swaps=not self._in_worker)
