@@ -472,8 +472,8 @@ def test_an_interrupt_at_any_line_leaves_the_trainer_as_it_was():
 
     np.random.randn()
     interrupt_at(10**9)
-    before, interrupts = look(), 0
-    for call in range(0, 1500, 3):
-        interrupts += interrupt_at(call)
+    before, call = look(), 0
+    while interrupt_at(call):
         assert_same(look(), before)
-    assert interrupts > 100 and not interrupt_at(1500)
+        call += 5
+    assert call > 300

@@ -52,6 +52,13 @@ def assert_matches(dataset, make_options=dict, stops=(None, None), **options):
     )
 
 
+@pytest.mark.parametrize("sample_s", [0, 0.006])
+@pytest.mark.parametrize("length", [4, 5])
+def test_a_shuffle_with_a_generator_runs_out_as_torchs_does(length, sample_s):
+    dataset = Items(length, lambda index: time.sleep(sample_s) or index)
+    assert_matches(dataset, lambda: {"generator": with_generator()}, batch_size=2, shuffle=True)
+
+
 def values(shape, dtype):
     return np.asarray(np.random.rand(*shape) * 100).astype(dtype)
 

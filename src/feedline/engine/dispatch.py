@@ -75,7 +75,7 @@ class MapDispatch(Dispatch):
         """For the training process, which loads a task when the loop asks for its first batch."""
         order = self._order
         runs_out = order.taken >= order.runs_out_after
-        task = self._take(count, is_due=True)
+        task = None if order.is_exhausted else self._take(count, is_due=True)
         if runs_out:
             order.run_out()
         return task

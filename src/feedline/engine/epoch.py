@@ -35,9 +35,11 @@ class Epoch:
         session, dispatch = self.session, self.dispatch
         if session.is_on_workers:
             session.receive(wait=False)
-        while not (outcomes := dispatch.deliver()) and not dispatch.is_finished:
+        while not (outcomes := dispatch.deliver()):
             if not session.is_on_workers:
                 outcomes = session.load_here(dispatch, may_defer)
+                break
+            if dispatch.is_finished:
                 break
             self.send(is_waiting=True)
             if not dispatch.is_finished:
