@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from feedline.randomness.generators import restoring
 from feedline.randomness.guards import Block, first_use_blocks, whole_function
 from feedline.randomness.search import WITHOUT_GENERATORS, Path, Search
 from feedline.system import objects
+from feedline.system.interrupts import restoring
 
 T = TypeVar("T")
 _CACHED_PROPERTY = functools.cached_property.__get__.__code__

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from feedline.randomness.search import Search
+from feedline.system.interrupts import restoring
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -56,21 +57,6 @@ def key_number(key: Any) -> int:
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """One draw, exactly as torch's loader and `RandomSampler` make it."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
-
-
-def restoring(function: Callable[[], T], restore: Callable[[], object]) -> T:
-    """Call `function`, then `restore`, which must be harmless to repeat.
-
-    A `finally` alone, or a context manager, can be cut short by Ctrl-C. This cannot.
-    """
-    try:
-        try:
-            return function()
-        finally:
-            restore()
-    except BaseException:
-        restore()
-        raise
 
 
 class Handle(NamedTuple):

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from feedline.randomness.generators import Generators, Handle, handle_of, mix, restoring, salted
+from feedline.randomness.generators import Generators, Handle, handle_of, mix, salted
 from feedline.randomness.sample_rng import current
 from feedline.randomness.search import Found, Search
 from feedline.randomness.traps import TorchDraws, TorchTrap, Trap, trap_for
 from feedline.system import objects
+from feedline.system.interrupts import restoring
 
 T = TypeVar("T")
 

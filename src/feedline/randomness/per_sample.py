@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from feedline.protocol import Indices
 from feedline.randomness.draws import BEGINNING, Draws, SeededDraws
 from feedline.randomness.first_use import FirstUse, SetUp
-from feedline.randomness.generators import Generators, global_handles, mix, restoring, salted
+from feedline.randomness.generators import Generators, global_handles, mix, salted
 from feedline.randomness.own import OwnGenerators
 from feedline.randomness.proof import cannot_draw
 from feedline.randomness.sample_rng import current, next_entropy
 from feedline.randomness.search import Search
 from feedline.randomness.seeder import Seeder
 from feedline.system import objects
+from feedline.system.interrupts import restoring
 from feedline.system.thread_pools import OneThread
 
 T = TypeVar("T")

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from feedline.randomness.draws import Draws, RecordedDraws
 from feedline.randomness.first_use import FirstUse, SetUp
-from feedline.randomness.generators import Generators, global_handles, handle_of, restoring
+from feedline.randomness.generators import Generators, global_handles, handle_of
 from feedline.randomness.search import Found, Memory
 from feedline.randomness.seeder import Seeder
 from feedline.randomness.traps import trap_for
+from feedline.system.interrupts import restoring
 
 T = TypeVar("T")
 

@@ -7,11 +7,12 @@ import gc
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing import forkserver, resource_tracker
 from typing import Any, NamedTuple
 
 from feedline.system import host
+from feedline.system.interrupts import restoring
 from feedline.transport.channel import Channel, keep_from_children
 
 # Terminals and job schedulers send these to the whole group; only the trainer should react.
@@ -84,27 +85,27 @@ class Child:
 def start_process(context: Any, main: Callable[[Link], None], link: Link) -> Any:
     """A new process of this `multiprocessing` context, which runs `main(link)`."""
     process = context.Process(target=_run, args=(main, link), daemon=True)
-    with _group_signals_held(context.get_start_method()):
-        process.start()
+    _holding_group_signals(context.get_start_method(), process.start)
     return process
 
 
-@contextlib.contextmanager
-def _group_signals_held(method: str) -> Iterator[None]:
+def _holding_group_signals(method: str, start: Callable[[], None]) -> None:
     """A new process inherits the mask, and lifts it when its handlers are in place."""
     if not hasattr(signal, "pthread_sigmask"):
-        yield
+        start()
         return
     # These serve the whole program, so they must not inherit it.
     if method != "fork":
         resource_tracker.ensure_running()
     if method == "forkserver":
         forkserver.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    def block_and_start() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
+        start()
+
+    restoring(block_and_start, lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before))
 
 
 def _run(main: Callable[[Link], None], link: Link) -> None:
