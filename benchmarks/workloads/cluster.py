@@ -73,9 +73,9 @@ def our_folder():
 
 
 def on_ray(dataset, batch_size=BATCH_SIZE, **options):
-    return feedline.DataLoader(
-        dataset, batch_size, shuffle=True, num_workers=CORES, cluster="ray", **options
-    )
+    """The workers are persistent, as Ray Data's are. New ones would import torch each epoch."""
+    options |= {"num_workers": CORES, "cluster": "ray", "persistent_workers": True}
+    return feedline.DataLoader(dataset, batch_size, shuffle=True, **options)
 
 
 class Constant(torch.utils.data.Dataset):
@@ -120,8 +120,8 @@ def serve():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints.
     build = functools.cache(lambda name: (IMAGE_LOADERS | SIZE_LOADERS)[name]())
-    # Our actors keep their cores between epochs, which leaves Ray Data as many.
-    with local_cluster.two_nodes(0, 2 * CORES, object_store_memory=2 << 30) as (cluster, _):
+    # Each of our loaders keeps its cores between epochs, and Ray Data gets as many as one has.
+    with local_cluster.two_nodes(0, 4 * CORES, object_store_memory=2 << 30) as (cluster, _):
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)

@@ -242,6 +242,27 @@ def test_threads_run_together_and_keep_rng_deterministic(workers):
     assert_same(load(together, threads=4, num_workers=workers), expected)
 
 
+def test_threads_seed_generators_that_a_sample_makes():
+    dataset = Items(16, lambda index: (np.random.default_rng().random(), random.Random().random()))
+    one, four = (feedline.DataLoader(dataset, 8, seed=0, threads=count) for count in (1, 4))
+    assert_same(run_epochs(four), run_epochs(one))
+
+
+def test_threads_keep_whole_batch_reads():
+    class OnlyBatches(feedline.BatchSource):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            raise AssertionError("read a sample at a time")
+
+        def read_batch(self, indices, context):
+            return indices * 2
+
+    batches = feedline.DataLoader(OnlyBatches(), 16, threads=4)
+    assert torch.cat(list(batches)).tolist() == list(range(0, 80, 2))
+
+
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
 def test_threads_refuse_shared_generators(draw, seed):

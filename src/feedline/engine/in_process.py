@@ -38,7 +38,7 @@ class InProcess:
 
     def __init__(self, fetcher: RecipeFetcher, tally: Tally) -> None:
         self._fetcher, self._tally = fetcher, tally
-        fetcher.cost = tally.running_cost
+        fetcher.count_into(tally.running_cost)
         self._batch_s = self._latest_s = math.inf
         #: When batches were last deferred, the cost until then, and how many are not timed.
         self._deferred: tuple[float, float, int] | None = None
@@ -176,7 +176,8 @@ class _AsAWorker(InProcess):
             count = pacing.batches_per_task(self._estimate, fetcher.recipe.threads)
         if (task := self._rest or dispatch.take_now(min(count, _MOST_LOADED_AHEAD))) is None:
             return []
-        sink, fetcher.cost = _TimedSink(), Cost()
+        sink = _TimedSink()
+        fetcher.count_into(Cost())
         fetcher.load_task(task, sink)
         done = len(sink.outcomes)
         self._rest = task.cut(slice(done, None)) if done < len(task.numbers) else None

@@ -56,6 +56,10 @@ class Fetcher:
     def load_task(self, task: Task, sink: Sink) -> None:
         raise NotImplementedError
 
+    def count_into(self, cost: Cost) -> None:
+        """Add to this cost from now on."""
+        self.cost = cost
+
     def take_notes(self) -> list[Any]:
         notes, self.notes = self.notes, []
         return notes

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.batch.collate import RowPlacer, to_tensors
-from feedline.batch.result import Failure, Raw, Skipped
+from feedline.batch.result import Cost, Failure, Raw, Skipped
 from feedline.batch.task import Task, describe, name_sample
 from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, RecipeFetcher, Sink, Stopped
 from feedline.fetch.reading import Reading, reading_of
@@ -71,6 +71,11 @@ class MapFetcher(RecipeFetcher):
         if self._source is not None and self.default_collation:
             read = self._source.read_batch
             self._read_batch = _declining_on_error(read) if self.recipe.skip_errors else read
+
+    def count_into(self, cost: Cost) -> None:
+        self.cost = cost
+        if cost.samples:  # Earlier epochs have shown how long a sample takes.
+            self._careful = cost.fetch_s > _CAREFUL_SAMPLE_S * cost.samples
 
     @property
     def may_defer(self) -> bool:

@@ -21,7 +21,7 @@ from feedline.fetch.reading import Reading
 from feedline.fetch.recipe import Recipe
 from feedline.protocol import BatchContext, Indices, reader
 from feedline.randomness.generators import Generators, global_handles, handles_of
-from feedline.randomness.sample_rng import current
+from feedline.randomness.sample_rng import current, seeding_new_generators
 from feedline.randomness.seeder import Seeder
 
 _SHARED_GENERATOR = (
@@ -93,6 +93,9 @@ class ThreadedFetcher(MapFetcher):
         return list(map(_joined, pending))
 
     def load_task(self, task: Task, sink: Sink) -> None:
+        seeding_new_generators(lambda: self._load_task(task, sink), python_too=True)
+
+    def _load_task(self, task: Task, sink: Sink) -> None:
         batches, seeder, start = self.prepare(task), self.recipe.seeder, perf_counter()
         own = handles_of(found.generator for found in seeder.search.found)
         generators = Generators(global_handles() + own)

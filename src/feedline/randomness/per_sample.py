@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import random
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from feedline.randomness.first_use import FirstUse, SetUp
 from feedline.randomness.generators import Generators, global_handles, mix, salted
 from feedline.randomness.own import OwnGenerators
 from feedline.randomness.proof import cannot_draw
-from feedline.randomness.sample_rng import current, next_entropy
+from feedline.randomness.sample_rng import current, seeding_new_generators
 from feedline.randomness.search import Search
 from feedline.randomness.seeder import Seeder
 from feedline.system import objects
@@ -31,15 +30,6 @@ _OPENCV_SALT = -4
 _OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
 _SEEDING = frozenset(("seed", "manual_seed", "setRNGSeed"))
 _MAKING = frozenset(("default_rng", "RandomState", "Random", "Generator"))
-_system_bits, _seed_random = np.random.bit_generator.randbits, random.Random.seed  # type: ignore[attr-defined]
-
-
-def _bits_of_sample(count: int) -> int:
-    return _system_bits(count) if current.seed is None else next_entropy()
-
-
-def _seed_from_sample(self: random.Random, a: Any = None, version: int = 2) -> None:
-    _seed_random(self, next_entropy() if a is None and current.seed is not None else a, version)
 
 
 class _ReplicaDraws(SeededDraws):
@@ -124,21 +114,12 @@ class SampleSeeder(Seeder):
             return self.streaming(function)
         threads, outer = OneThread(), (current.seed, current.key, current.generator)
         states = [] if self._in_worker else self._globals.save()
-        originals = np.random.bit_generator.randbits, random.Random.seed  # type: ignore[attr-defined]
-        makes_python_generators = "Random" in self._names
 
         def load() -> T:
             threads.apply()
-            # `default_rng()` and `Random()` take their seed from the sample, and not the system.
-            np.random.bit_generator.randbits = _bits_of_sample  # type: ignore[attr-defined]
-            if makes_python_generators:
-                random.Random.seed = _seed_from_sample  # type: ignore[method-assign]
             return self._own.loading(lambda: self._watched(function), not self._in_worker)
 
         def put_back() -> None:
-            np.random.bit_generator.randbits = originals[0]  # type: ignore[attr-defined]
-            if makes_python_generators:
-                random.Random.seed = originals[1]  # type: ignore[method-assign]
             self._globals.restore(states)
             threads.undo()
             current.seed, current.key, current.generator = outer
@@ -146,7 +127,7 @@ class SampleSeeder(Seeder):
         # OpenCV's state cannot be read, so the trainer's is touched only for code that needs it.
         wanted = self._in_worker or self._names & _OPENCV_DRAWS
         self._opencv = sys.modules.get("cv2") if wanted else None
-        return restoring(load, put_back)
+        return restoring(lambda: seeding_new_generators(load, "Random" in self._names), put_back)
 
     def streaming(self, function: Callable[[], T]) -> T:
         threads, outer = OneThread(), (current.seed, current.key, current.generator)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import random
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from feedline.randomness.generators import mix
+from feedline.system.interrupts import restoring
+
+T = TypeVar("T")
+
+# Where `default_rng()` and `Random()` get a seed if they are given none.
+_numpy_seeding: Any = np.random.bit_generator
+_system_bits, _seed_random = _numpy_seeding.randbits, random.Random.seed
 
 
 class _Current(threading.local):
@@ -43,11 +53,40 @@ def rng() -> np.random.Generator:
     return current.generator
 
 
-def next_entropy() -> int:
+def _next_entropy() -> int:
     """The seed for a generator that the current sample makes without one."""
     assert current.seed is not None
     current.entropy_taken += 1
     return mix(current.seed, -current.entropy_taken)
+
+
+def _bits_of_sample(count: int) -> int:
+    return _system_bits(count) if current.seed is None else _next_entropy()
+
+
+def _seed_from_sample(self: random.Random, a: Any = None, version: int = 2) -> None:
+    _seed_random(self, _next_entropy() if a is None and current.seed is not None else a, version)
+
+
+def seeding_new_generators(function: Callable[[], T], python_too: bool) -> T:
+    """Call a function in which generators made without a seed take one from the current sample.
+
+    `python_too` covers `random.Random()`. That costs time, since it changes a class.
+    """
+    bits, seed = _numpy_seeding.randbits, random.Random.seed
+
+    def call() -> T:
+        _numpy_seeding.randbits = _bits_of_sample
+        if python_too:
+            random.Random.seed = _seed_from_sample  # type: ignore[method-assign]
+        return function()
+
+    def put_back() -> None:
+        _numpy_seeding.randbits = bits
+        if python_too:
+            random.Random.seed = seed  # type: ignore[method-assign]
+
+    return restoring(call, put_back)
 
 
 def draw_integer() -> int:
