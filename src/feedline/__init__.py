@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from feedline.loader import DataLoader
+from feedline.integrations.frameworks import watch_frameworks
+from feedline.loader import DataLoader, creation_observers
 from feedline.protocol import BatchContext, BatchSource
 from feedline.randomness import sample_rng
 from feedline.sources.packed_list import PackedList
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from feedline.sources.windows import Windows
 
 rng = sample_rng.rng
+# Frameworks are patched only in a program that has one of our loaders, or calls `install()`.
+creation_observers.append(watch_frameworks)
 
 # Imported on first use, because some of these need optional libraries.
 _LAZY = {

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from feedline import integrations
+from feedline.engine.driver import Driver
 from feedline.engine.engine import Engine
 from feedline.engine.epochs import Epochs
 from feedline.engine.iterator import LoaderIterator, epoch_observers
@@ -27,6 +27,8 @@ Self = TypeVar("Self", bound="DataLoader[Any]")
 V = TypeVar("V")
 
 _OPTION_NAMES = {field.name for field in fields(Options)} - {"auto"}
+#: Each is called whenever one of our loaders is built or unpickled.
+creation_observers: list[Callable[[], object]] = []
 
 
 class _Overridable(Generic[V]):
@@ -131,9 +133,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if options.seeded:
             self.prefetch_factor = prefetch_factor  # None, not torch's 2, leaves it to us.
         if options.seed is not None:
-            self._engine.adopt_seed(options.seed)
+            progress.seeds.adopt(options.seed)
         self._engine.check(_config_of(self))
-        integrations.adapt(self)
+        _announce_creation()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_workers":
@@ -221,7 +223,32 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        integrations.adapt(self)
+        _announce_creation()
+
+
+def own_driver(loader: DataLoader[Any]) -> Driver:
+    return Driver(loader._engine, lambda: _config_of(loader))
+
+
+def share_engine(driver: Driver, rebuilt: DataLoader[Any]) -> None:
+    """Give a framework's copy of a loader the seed, epoch, tuning and stats of the original."""
+    rebuilt._engine = driver.engine
+
+
+def convert(rebuilt: Any, kind: type[DataLoader[Any]], driver: Driver) -> None:
+    """Make torch's loader one of ours, with the options and engine of the loader that it copies."""
+    config = driver.read()
+    options = config.options
+    rebuilt.__class__ = kind
+    vars(rebuilt).update({name: getattr(options, name) for name in _OPTION_NAMES}, _options=options)
+    rebuilt.num_workers = AutoWorkers(config.workers) if options.auto else config.workers
+    rebuilt.prefetch_factor = config.prefetch_factor
+    share_engine(driver, rebuilt)
+
+
+def _announce_creation() -> None:
+    for observer in creation_observers:
+        observer()
 
 
 def _config_of(loader: DataLoader[Any]) -> Config:

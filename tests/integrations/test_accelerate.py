@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import WeightedRandomSampler
 
 import feedline
-from feedline.integrations.install import engine_of
+from feedline.integrations.drivers import driver_of
 from tests.integrations.support import (
     Noisy,
     NoisyStream,
@@ -104,7 +104,7 @@ def test_skipping_under_install_auto_keeps_the_order():
         torch.manual_seed(0)
         loader = prepare(TorchLoader(Noisy(), 3, shuffle=True))
         assert [rows(skip_first_batches(loader, 2)), rows(loader)] == [whole[0][2:], whole[1]]
-    assert engine_of(loader).stats.mode == "seeded"
+    assert driver_of(loader).stats.mode == "seeded"
 
 
 @pytest.mark.parametrize("case", ["shuffled", "auto", "stream"])

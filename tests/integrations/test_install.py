@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import feedline
-from feedline.integrations.install import engine_of
+from feedline.integrations.drivers import driver_of
 from tests.integrations.support import Noisy, NoisyStream, engine_runs, indices, rows
 
 
@@ -25,7 +25,7 @@ def two_epochs(loader):
 
 
 def stats(loader):
-    return engine_of(loader).stats
+    return driver_of(loader).stats
 
 
 @pytest.mark.parametrize("kind", [DataLoader, Doubling])
@@ -122,7 +122,7 @@ def test_the_engine_goes_with_its_loader():
     loader = DataLoader(Noisy(), num_workers=1, persistent_workers=True)
     with feedline.install():
         list(loader)
-        references = weakref.ref(loader), weakref.ref(engine_of(loader))
+        references = weakref.ref(loader), weakref.ref(driver_of(loader).engine)
         del loader
         gc.collect()
         assert [reference() for reference in references] == [None, None]

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import feedline
-from feedline.integrations.install import engine_of
+from feedline.integrations.drivers import driver_of
 from tests.integrations.support import draw, library, plain
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -21,7 +21,7 @@ def assert_unchanged(run, batches):
     torch.manual_seed(0)
     expected = plain(run()), draw()
     stats = {}
-    with feedline.install(on_iterate=lambda loader: stats.update({engine_of(loader): None})):
+    with feedline.install(on_iterate=lambda loader: stats.update({driver_of(loader).engine: None})):
         torch.manual_seed(0)
         assert (plain(run()), draw()) == expected
     assert sum(engine.stats.batches for engine in stats) == batches
@@ -88,7 +88,7 @@ def test_transformers_trainer_resumes_in_its_order_under_auto(tmp_path):
     with feedline.install("auto", on_iterate=loaders.append):
         assert words(train(tmp_path, 0)) == expected
         assert words(train(tmp_path, 0, tmp_path / "checkpoint-8")) == expected[8 + 3 :]
-    assert {engine_of(loader).stats.mode for loader in loaders} == {"seeded"}
+    assert {driver_of(loader).stats.mode for loader in loaders} == {"seeded"}
 
 
 @WORKERS

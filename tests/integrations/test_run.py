@@ -106,7 +106,7 @@ def test_no_framework_is_imported_and_a_changed_one_only_warns(tmp_path):
     source = """
 import sys, feedline
 feedline.DataLoader(range(3)), feedline.install()
-print([name for name in sys.modules if "accelerate" in name or "lightning" in name])
+print([name for name in sys.modules if name.startswith(("accelerate", "lightning"))])
 import accelerate.data_loader
 """
     result = python("-c", source, folder=tmp_path)

@@ -8,16 +8,18 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline.integrations.install import engine_of, install
-from feedline.integrations.patching import around, inherited_settings, when_imported
+from feedline.integrations.drivers import driver_of
+from feedline.integrations.install import install
+from feedline.integrations.patching import Call, Patch, adapt_when_imported, inherited_settings
 from feedline.integrations.script import run_script
 from feedline.stats import Stats
+from feedline.system import ranks
 
 _LIGHTNING_LAUNCHERS = [
     f"{package}.strategies.launchers.subprocess_script"
@@ -52,9 +54,11 @@ class Summary:
         self._pid = os.getpid()
         self._seen: weakref.WeakSet[Stats] = weakref.WeakSet()
         self._loaders: dict[str, _LoaderGroup] = {}
+        #: Noted as loaders run, since a script may destroy its process group before it ends.
+        self._rank: ranks.Rank | None = None
 
     def __reduce__(self) -> Any:
-        return _summary_of_a_child, ()
+        return _summary_of_a_child, ()  # A spawned process prints a summary of its own.
 
     def show(self, even_if_empty: bool = False) -> None:
         if os.getpid() == self._pid and (self._loaders or even_if_empty):
@@ -62,14 +66,15 @@ class Summary:
             sys.stderr.write(f"\n{self}\n")  # In one piece, since ranks share a terminal.
 
     def note(self, loader: DataLoader[Any]) -> None:
-        stats = engine_of(loader).stats
+        stats = driver_of(loader).stats
         if stats not in self._seen:
             self._seen.add(stats)
+            self._rank = ranks.rank_in_job() or self._rank
             self._loaders.setdefault(_describe(loader), _LoaderGroup(stats)).add(stats)
 
     def __str__(self) -> str:
-        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
-        heading = "feedline" if rank is None else f"feedline, rank {rank}"
+        rank = self._rank or ranks.rank_in_job()
+        heading = "feedline" if rank is None else f"feedline, rank {rank.number}"
         if not self._loaders:
             return f"{heading}: no DataLoader ran on the engine in this process"
         parts = []
@@ -116,7 +121,7 @@ def run_command(argv: list[str]) -> int:
         parser.error("name the script or module to run")
     relaunch = ["-m", "feedline", "run", *(["--num-workers=auto"] if arguments.num_workers else [])]
     for launcher in _LIGHTNING_LAUNCHERS:
-        when_imported(launcher, functools.partial(_launch_ranks_with, relaunch))
+        adapt_when_imported(launcher, functools.partial(_launch_ranks_with, relaunch))
     summary = inherited_settings()["feedline.run"] = Summary()
     with install(arguments.num_workers, on_iterate=summary.note):
         status = run_script(command, arguments.module)
@@ -124,16 +129,18 @@ def run_command(argv: list[str]) -> int:
     return status
 
 
-def _launch_ranks_with(relaunch: list[str], launcher: ModuleType) -> None:
+def _launch_ranks_with(relaunch: list[str], launcher: ModuleType) -> list[Patch]:
     """Lightning starts the other ranks by running the script again, which would leave us out."""
 
-    def basic(stock: Callable[[], list[str]]) -> list[str]:
-        python, *rest = stock()
+    def basic(call: Call) -> list[str]:
+        python, *rest = call()
         return [python, *relaunch, *rest]
 
-    def hydra(stock: Callable[[int], Any], local_rank: int) -> Any:
-        command, folder = stock(local_rank)
+    def hydra(call: Call) -> Any:
+        command, folder = call()
         return basic(lambda: command), folder
 
-    around(launcher, "_basic_subprocess_cmd", basic)
-    around(launcher, "_hydra_subprocess_cmd", hydra)
+    return [
+        Patch(launcher, "_basic_subprocess_cmd", basic),
+        Patch(launcher, "_hydra_subprocess_cmd", hydra),
+    ]

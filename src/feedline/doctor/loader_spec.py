@@ -11,7 +11,7 @@ import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset
 
 from feedline.doctor.errors import DiagnosisError
-from feedline.integrations.install import options_of
+from feedline.integrations.drivers import options_of
 from feedline.loader import DataLoader
 from feedline.options import Options
 from feedline.plan import samplers

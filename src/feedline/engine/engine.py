@@ -29,7 +29,7 @@ from feedline.stats import Stats
 class Engine:
     """One loader's progress, and the means to run its epochs.
 
-    Frameworks' adapters use only the methods down to `close`.
+    Frameworks' adapters reach it only through a `Driver`.
     """
 
     def __init__(self, progress: Progress | None = None) -> None:
@@ -56,24 +56,6 @@ class Engine:
     def set_epoch(self, epoch: int) -> None:
         self.progress.set_epoch(epoch)
 
-    @property
-    def seed(self) -> int | None:
-        return self.progress.seeds.seed
-
-    def adopt_seed(self, seed: int | None, is_common: bool = False) -> None:
-        """For a loader without `seed=`. `is_common` says that all ranks get the same."""
-        self.progress.seeds.adopt(seed, is_common)
-
-    @property
-    def has_loaded_state(self) -> bool:
-        """Whether the next `iter()` takes up a state."""
-        return bool(self.progress.next_start().saved)
-
-    def skip(self, config: Config, batches: int) -> None:
-        """Have the next `iter()` of a map dataset begin after so many of its epoch's batches."""
-        position = batches * planner.layout_of(config).step
-        self.progress.go_to(Start(self.epoch, {"position": position}))
-
     def state_dict(self, config: Config) -> dict[str, Any]:
         if config.needs_torch_iterator:
             return {}
@@ -96,6 +78,9 @@ class Engine:
         # The loader may not be ready to run, as before `init_process_group`. Then `iter()` looks.
         with contextlib.suppress(Exception):
             self._look_past_the_state(config)
+
+    def counts_epochs(self, config: Config) -> bool:
+        return self._mode(config).counts_epochs
 
     def close(self) -> None:
         self.stop_epochs()

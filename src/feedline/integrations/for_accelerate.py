@@ -1,153 +1,158 @@
-"""Accelerate, and so transformers' `Trainer`.
+"""The adapter for Accelerate, and so for transformers' `Trainer`.
 
-`prepare` and `skip_first_batches` build a stock loader from a few attributes of the one that they
-were given. Here they build ours, with the options and the engine of that one.
+`prepare_data_loader` and `skip_first_batches` build a torch loader from a few attributes of the one
+that they were given, and most often a wrapper around it. We turn that loader into one of ours.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
-import sys
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
-import wrapt
 
-from feedline.integrations.install import engine_of, options_of
-from feedline.integrations.patching import around
-from feedline.integrations.skipping import skip_batches
-from feedline.loader import DataLoader
-
-_MODULE = "accelerate.data_loader"
-_REBUILDERS = ("prepare_data_loader", "skip_first_batches")
+from feedline.engine.driver import Driver
+from feedline.integrations.drivers import driver_of, is_adapted
+from feedline.integrations.patching import Call, Patch, require
+from feedline.loader import DataLoader, convert
+from feedline.system import ranks
 
 
-def patch(module: ModuleType) -> None:
-    # A proxy, so that `isinstance` and subclassing still work with the module's name.
-    module.DataLoader = wrapt.FunctionWrapper(module.DataLoader, _build)  # type: ignore[attr-defined]
-    around(module.DataLoaderAdapter, "__init__", _wrap)
-    for wrapper in (module.DataLoaderShard, module.DataLoaderDispatcher):
-        around(wrapper, "__iter__", _iterate)
-        around(wrapper, "set_epoch", _set_epoch)
-    around(module.DataLoaderDispatcher, "_fetch_batches", _fetch_for_all_ranks)
+def patches(module: ModuleType) -> list[Patch]:
+    shard, dispatcher = module.DataLoaderShard, module.DataLoaderDispatcher
+    common = ("base_dataloader", "dl_state_dict", "use_stateful_dataloader", "iteration")
+    require(shard, *common, "synchronized_generator", "rng_types")
+    require(dispatcher, *common)
+    require(module.SkipBatchSampler, "batch_sampler", "skip_batches")
+    prepare = functools.partial(_prepare, module.PartialState)
+    skip = functools.partial(_skip, module.SkipBatchSampler)
+    return [
+        # In place, since programs import these two by name, perhaps before they import Feedline.
+        Patch(module, "prepare_data_loader", prepare, in_place=True),
+        Patch(module, "skip_first_batches", skip, in_place=True),
+        Patch(module.DataLoaderAdapter, "load_state_dict", _load_state),
+        Patch(shard, "set_epoch", _set_epoch),
+        Patch(shard, "__iter__", _iterate),
+        Patch(dispatcher, "set_epoch", _set_epoch),
+        Patch(dispatcher, "__iter__", _dispatch),
+        Patch(dispatcher, "_fetch_batches", _fetch_for_all_ranks),
+    ]
+
+
+def concerns_us(value: Any) -> bool:
+    return is_adapted(_layers(value)[1])
+
+
+def _layers(value: Any) -> tuple[Any, Any]:
+    """Accelerate's wrapper and the loader inside it, or twice a loader that has no wrapper."""
+    if type(value).__name__ == "MpDeviceLoaderWrapper":  # On TPUs, one more wrapper.
+        value = value.dataloader
+    return value, getattr(value, "__dict__", {}).get("base_dataloader", value)
 
 
 class SkippingLoader(DataLoader[Any]):
-    """A seeded loader in place of one with a `SkipBatchSampler`, whose positions start at 0."""
+    """A loader that leaves out the first batches of its epoch.
+
+    It replaces Accelerate's `SkipBatchSampler`, under which the other samples would have other
+    positions in the epoch, and so other random draws than in an unbroken run.
+    """
 
     skipped = 0
 
     def __iter__(self) -> Any:
-        skip_batches(self, self.skipped)
+        driver_of(self).skip(self.skipped)
         return super().__iter__()
 
     def __len__(self) -> int:
         return max(0, super().__len__() - self.skipped)
 
 
-def _original() -> Any:
-    """The loader that Accelerate is rebuilding, if any.
-
-    It hands on nothing that leads back there, and programs import both functions by name before
-    we can wrap them. That leaves the caller's frame.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name in _REBUILDERS and frame.f_globals["__name__"] == _MODULE:
-            return frame.f_locals["dataloader"]
-        frame = frame.f_back
-    return None
-
-
-def _build(stock: Any, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    original = _original()
-    options = options_of(original)
-    if options is None or not (isinstance(original, DataLoader) or options.seeded):
-        return stock(*arguments, **keywords)
-    keywords = keywords | {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
-    if keywords.pop("auto") and not isinstance(original, DataLoader):
-        keywords |= {"num_workers": "auto", "prefetch_factor": None}
-    skipped = original.skipped if isinstance(original, SkippingLoader) else 0
-    if options.seeded:
-        skipped += _unwrap_skipping(keywords)
-    loader = (SkippingLoader if skipped else DataLoader)(*arguments, **keywords)
-    if isinstance(loader, SkippingLoader):
-        loader.skipped = skipped
-    loader._engine = engine_of(original)  # The seed, the epoch, the tuning and the stats.
-    return loader
-
-
-def _unwrap_skipping(keywords: dict[str, Any]) -> int:
-    for name in ("sampler", "batch_sampler"):
-        sampler: Any = keywords.get(name)
-        if type(sampler) is sys.modules[_MODULE].SkipBatchSampler:
-            keywords[name] = sampler.batch_sampler
-            return int(sampler.skip_batches)
-    return 0
-
-
-def _wrap(
-    stock: Callable[..., None],
-    wrapper: Any,
-    dataset: Any,
-    use_stateful_dataloader: bool = False,
-    *arguments: Any,
-    **keywords: Any,
-) -> None:
-    original = _original()
-    is_ours = isinstance(original, DataLoader)
-    if (
-        is_ours
-        and original._options.shard
-        and sys.modules[_MODULE].PartialState().num_processes > 1
-    ):
+def _prepare(state: Any, call: Call, dataloader: Any, use_stateful_dataloader: bool) -> Any:
+    if driver_of(dataloader).shards and state().num_processes > 1:
         raise ValueError("shard= would shard twice, since Accelerate splits the data. Drop shard=.")
-    # Ours has a state of its own, for `save_state` to store in place of torchdata's.
-    stock(wrapper, dataset, use_stateful_dataloader and not is_ours, *arguments, **keywords)
-    wrapper.use_stateful_dataloader = use_stateful_dataloader
+    # The option would build torchdata's loader. Ours has a state of its own for `save_state`.
+    prepared = call(use_stateful_dataloader=False)
+    _convert(prepared, dataloader)
+    _layers(prepared)[0].use_stateful_dataloader = use_stateful_dataloader
+    return prepared
 
 
-def _set_epoch(stock: Callable[..., None], wrapper: Any, epoch: int) -> None:
-    stock(wrapper, epoch)
-    if options_of(wrapper.base_dataloader) is not None:
-        engine_of(wrapper).set_epoch(epoch)
+def _skip(skipping_sampler: Any, call: Call, dataloader: Any) -> Any:
+    rest, skipped = call(), 0
+    attributes = vars(_layers(rest)[1])  # torch forbids assigning a sampler.
+    for name in ("sampler", "batch_sampler"):
+        sampler = attributes[name]
+        if type(sampler) is skipping_sampler and driver_of(_layers(dataloader)[1]).counts_epochs:
+            attributes[name], skipped = sampler.batch_sampler, sampler.skip_batches
+    _convert(rest, dataloader, skipped)
+    return rest
 
 
-def _iterate(stock: Callable[..., Iterator[Any]], wrapper: Any) -> Iterator[Any]:
-    options = options_of(wrapper.base_dataloader)
-    if options is not None:
-        engine = engine_of(wrapper)
-        # Accelerate's own count misses a loaded state, a `break` and a skipping loader's epoch.
-        if options.seeded or engine.has_loaded_state:
-            wrapper.iteration = engine.epoch
-        if options.seeded and getattr(wrapper, "synchronized_generator", None) is not None:
-            _share_seed(wrapper, options.seed)
-    yield from stock(wrapper)
+def _convert(rebuilt: Any, given: Any, skipped: int = 0) -> None:
+    (wrapper, loader), original = _layers(rebuilt), _layers(given)[1]
+    skipped += original.skipped if isinstance(original, SkippingLoader) else 0
+    convert(loader, SkippingLoader if skipped else DataLoader, driver_of(original))
+    if skipped:
+        loader.skipped = skipped
+    if wrapper is not loader:
+        wrapper.dl_state_dict = loader.state_dict()
 
 
-def _share_seed(wrapper: Any, seed: int | None) -> None:
-    """All ranks take their batches from one shuffle, which Accelerate's generator used to fix."""
-    if seed is None:
-        wrapper.base_dataloader.generator = wrapper.synchronized_generator
-        engine_of(wrapper).adopt_seed(engine_of(wrapper).seed, is_common=True)
-    elif "generator" in (wrapper.rng_types or ()) and dist.is_available() and dist.is_initialized():
-        seeds: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(seeds, seed)  # Accelerate is about to meet all ranks anyway.
-        if len(set(seeds)) > 1:
-            raise ValueError(
-                "Accelerate splits one order among the ranks, so they need the same seed=; "
-                f"they have {seeds}"
-            )
+def _load_state(call: Call, self: Any) -> None:
+    """The wrapper's `state_dict` gives a copy, which it would renew only at the next batch."""
+    call()
+    self.dl_state_dict = self.base_dataloader.state_dict()
 
 
-def _fetch_for_all_ranks(stock: Callable[..., Any], wrapper: Any, iterator: Any) -> Any:
-    """The dispatcher reads a batch ahead for each rank, and corrects only torchdata's state."""
-    if not isinstance(wrapper.base_dataloader, DataLoader):
-        return stock(wrapper, iterator)
-    state = wrapper.base_dataloader.state_dict()
-    fetched = stock(wrapper, iterator)
-    wrapper.dl_state_dict = state
+def _set_epoch(call: Call, self: Any, epoch: int) -> None:
+    call()
+    driver_of(self).set_epoch(epoch)
+
+
+def _iterate(call: Call, self: Any) -> Iterator[Any]:
+    driver = driver_of(self)
+    # Accelerate's own count misses a loaded state, a `break` and a skipping loader's epoch.
+    if driver.knows_epoch:
+        self.iteration = driver.epoch
+    if driver.counts_epochs and getattr(self, "synchronized_generator", None) is not None:
+        _share_seed(driver, self)
+    yield from call()
+
+
+def _share_seed(driver: Driver, wrapper: Any) -> None:
+    """Give all ranks rank 0's seed, since each takes its batches from the same shuffle.
+
+    For torch's loader Accelerate does that by copying a generator's state, in a collective call
+    that comes right after ours.
+    """
+    seeds = [driver.propose_seed(wrapper.synchronized_generator)] * ranks.world_size()
+    if "generator" in (wrapper.rng_types or ()) and len(seeds) > 1:
+        dist.all_gather_object(seeds, seeds[0])
+    if driver.given_seed is not None and len(set(seeds)) > 1:
+        raise ValueError(
+            "Accelerate splits one order among the ranks, so they need the same seed=; "
+            f"they have {seeds}"
+        )
+    driver.adopt_seed(seeds[0])
+
+
+def _dispatch(call: Call, self: Any) -> Iterator[Any]:
+    """Only rank 0 reads the loader here, so the other ranks must be told how far it has got."""
+    for batch in _iterate(call, self):
+        if ranks.own_rank():
+            driver_of(self).set_epoch(self.iteration + 1)
+        if self.use_stateful_dataloader and ranks.world_size() > 1:
+            states = [self.dl_state_dict]  # In `save_state`, all ranks write it to the same file.
+            dist.broadcast_object_list(states)
+            self.dl_state_dict = states[0]
+        yield batch
+
+
+def _fetch_for_all_ranks(call: Call, self: Any) -> Any:
+    """Rank 0 reads ahead by one batch for each rank. Keep the state from before it does."""
+    state = self.base_dataloader.state_dict()
+    fetched = call()
+    self.dl_state_dict = state
     return fetched

@@ -1,39 +1,45 @@
-"""Lightning's `Trainer`.
+"""The adapter for Lightning's `Trainer`.
 
-It calls `iter()` before it names the epoch, loads no loader's state at the end of an epoch, reads
-ahead of the state that it saves, and gives rank 0's state to every rank. So its progress decides
-the epoch here, and a saved state gives only the seed and a place in mid-epoch.
+Four habits of Lightning's would spoil a resume. It calls `iter()` before it tells the sampler the
+epoch, loads no loader's state at the end of an epoch, reads ahead of the state that it saves, and
+gives rank 0's state to every rank. So here Lightning's own count of epochs and batches decides the
+place, and a saved state is loaded only where it fits.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+import itertools
+import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
-from feedline.integrations.install import engine_of, options_of
-from feedline.integrations.patching import around
-from feedline.integrations.skipping import skip_batches
-from feedline.loader import DataLoader
-from feedline.plan.samplers import existing_sharding
-from feedline.randomness.generators import draw_seed
+from feedline.integrations.drivers import driver_of, is_adapted
+from feedline.integrations.patching import Call, Patch, require
+from feedline.loader import DataLoader, share_engine
 from feedline.system import torch_private
 
-#: Loaders that `setup_data` has begun in the right epoch, which Lightning has yet to name.
+logger = logging.getLogger("feedline")
+
+#: Loaders whose first `iter()` is already in the right epoch. Lightning's late call to set the
+#: epoch is dropped for them, since it would make the loader forget that iterator's place.
 _begun: weakref.WeakSet[Any] = weakref.WeakSet()
-#: For each fetcher, our loaders' states before its latest batches, by the loaders' ids.
+#: Loaders to which Lightning has given a `DistributedSampler`, whose seed we save in their states.
+_distributed: weakref.WeakSet[Any] = weakref.WeakSet()
+_SAMPLER_SEED = "lightning_sampler_seed"
+#: For each fetcher, our loaders' states from before its latest batches, by the loaders' ids.
 _earlier: weakref.WeakKeyDictionary[Any, deque[dict[int, Any]]] = weakref.WeakKeyDictionary()
-# One batch that was read ahead, and one whose step was interrupted.
+#: Fetched but not trained on: one batch that was read ahead, and one whose step was interrupted.
 _MOST_UNTRAINED_BATCHES = 2
 
 
-def patch(package: ModuleType) -> None:
+def patches(package: ModuleType) -> list[Patch]:
     fit, evaluation, fetchers, connector = (
         importlib.import_module(f"{package.__name__}.{name}")
         for name in (
@@ -43,84 +49,105 @@ def patch(package: ModuleType) -> None:
             "trainer.connectors.data_connector",
         )
     )
-    if not hasattr(fit._FitLoop, "is_resuming"):
-        raise ImportError("it needs version 2.6 or later")
-    around(connector._DataConnector, "_prepare_dataloader", _prepare)
-    for module in (fit, evaluation, connector):
-        around(module, "_set_sampler_epoch", _set_epoch)
-    around(fit._FitLoop, "_load_combined_loader_states", functools.partial(_place_loaders, fit))
-    around(fit._FitLoop, "on_save_checkpoint", _save)
-    around(fetchers._DataFetcher, "__next__", _fetch)
+    loop, fetcher = fit._FitLoop, fetchers._DataFetcher
+    require(loop, "is_resuming", "restarting", "epoch_progress", "epoch_loop", "_data_fetcher")
+    require(loop, "_combined_loader", "_combined_loader_states_to_load")
+    require(fetcher, "_combined_loader", "fetched")
+    require(fetchers._PrefetchDataFetcher, "prefetch_batches")
+    require(fit.CombinedLoader, "flattened")
+    require(fit._Loop, "restarting")
+    return [
+        Patch(connector._DataConnector, "_prepare_dataloader", _prepare),
+        *(Patch(one, "_set_sampler_epoch", _set_epoch) for one in (fit, evaluation, connector)),
+        Patch(loop, "_load_combined_loader_states", functools.partial(_place_loaders, fit)),
+        Patch(loop, "on_save_checkpoint", _save),
+        Patch(fetcher, "__next__", _fetch),
+    ]
 
 
-def _is_seeded(loader: object) -> bool:
-    options = options_of(loader)
-    return options is not None and options.seeded
-
-
-def _is_ours(loader: object) -> bool:
-    """torch's own loaders in matching mode go on as they would without us."""
-    return _is_seeded(loader) or (isinstance(loader, DataLoader) and options_of(loader) is not None)
+def concerns_us(value: Any) -> bool:
+    """True of an adapted loader, and of a loop or a fetcher that holds one."""
+    combined = getattr(value, "__dict__", {}).get("_combined_loader")
+    return any(map(is_adapted, getattr(combined, "flattened", [value])))
 
 
 def _is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def _splits_one_order(loader: Any) -> bool:
-    options = options_of(loader)
-    assert options is not None
-    return bool(options.shard or existing_sharding(torch_private.index_sampler(loader)))
-
-
-def _prepare(
-    stock: Callable[..., Any], connector: Any, given: Any, shuffle: bool, mode: Any
-) -> Any:
-    options, trainer = options_of(given), connector.trainer
-    if options is None:
-        return stock(connector, given, shuffle, mode)
-    if options.shard and trainer.world_size > 1:
+def _prepare(call: Call, self: Any, dataloader: Any, mode: Any) -> Any:
+    """Lightning copies a loader here, to give it a sampler that splits the data among the ranks."""
+    trainer, given = self.trainer, driver_of(dataloader)
+    if given.shards and trainer.world_size > 1:
         if mode == "predict":
             raise ValueError(
                 "Lightning cannot tell which samples a loader with shard= has predicted. Drop "
                 "shard=, and let Lightning split the data."
             )
-        return given
-    loader = stock(connector, given, shuffle, mode)
+        return dataloader
+    loader = call()
     if isinstance(loader, DataLoader):
-        loader._engine = given._engine  # The user's loader shows the stats of a rebuilt one.
-    if not options.seeded or trainer.world_size == 1:
-        return loader
-    if options.seed is None:
-        engine = engine_of(loader)
-        if _splits_one_order(loader):
-            seed = draw_seed(loader.generator) if engine.seed is None else engine.seed
-            engine.adopt_seed(trainer.strategy.broadcast(seed), is_common=True)
-    elif type(loader.sampler) is DistributedSampler and loader.sampler is not given.sampler:
-        loader.sampler.seed = trainer.strategy.broadcast(options.seed) % (1 << 63)
+        share_engine(given, loader)  # The user's loader shows the stats of the copy.
+    if type(loader.sampler) is DistributedSampler and loader.sampler is not dataloader.sampler:
+        _distributed.add(loader)
+    driver = driver_of(loader)
+    if driver.counts_epochs and driver.splits_one_order and trainer.world_size > 1:
+        if driver.given_seed is None:
+            driver.adopt_seed(trainer.strategy.broadcast(driver.propose_seed()))
+        elif loader in _distributed:
+            loader.sampler.seed = trainer.strategy.broadcast(driver.given_seed) % (1 << 63)
     return loader
 
 
-def _set_epoch(stock: Callable[..., None], loader: Any, epoch: int) -> None:
-    if _is_ours(loader):
-        if loader in _begun:
-            _begun.remove(loader)
-            return
-        engine_of(loader).set_epoch(epoch)
-    stock(loader, epoch)
+def _set_epoch(call: Call, dataloader: Any, epoch: int) -> None:
+    if dataloader in _begun:
+        _begun.remove(dataloader)
+    else:
+        driver_of(dataloader).set_epoch(epoch)
+        call()
+
+
+def _place_loaders(fit: Any, call: Call, self: Any) -> None:
+    """Put new training loaders at Lightning's place, just before their first `iter()`."""
+    loaders, saved = self._combined_loader.flattened, self._combined_loader_states_to_load
+    stateful, adapted = list(filter(_is_stateful, loaders)), list(filter(is_adapted, loaders))
+    if self.restarting and len(saved) not in (0, len(stateful)):
+        call()  # It raises Lightning's error about the number of loaders.
+        return
+    states = dict(zip(map(id, stateful), saved, strict=False))
+    self._combined_loader_states_to_load = []
+    for loader in stateful:
+        if states and self.restarting and not is_adapted(loader):
+            loader.load_state_dict(states[id(loader)])
+    is_one_of_several = self.trainer.world_size > 1
+    for loader in adapted:
+        if not is_one_of_several or driver_of(loader).splits_one_order:
+            driver_of(loader).adopt_seed_of(states.get(id(loader), {}))
+    if any(driver_of(loader).counts_epochs for loader in adapted):
+        _mend_progress(fit, self)
+    epoch, trained = _progress(self)
+    for loader in adapted:
+        _begun.discard(loader)
+        fit._set_sampler_epoch(loader, epoch)
+        _resume(loader, states.get(id(loader), {}), trained, is_one_of_several)
+        if self.is_resuming or not epoch:  # Otherwise Lightning calls `iter()` again.
+            _begun.add(loader)
 
 
 def _mend_progress(fit: Any, loop: Any) -> None:
-    """Under `max_steps`, Lightning would follow an ended epoch with a stump of the next one."""
+    """Correct Lightning's counts in a checkpoint from `on_train_epoch_end` under `max_steps`.
+
+    Left alone, it would begin the next epoch at the batch number where the last one stopped.
+    """
     epochs = loop.epoch_progress
     if not (
         loop.restarting and loop.is_resuming and epochs.total.ready == epochs.total.processed > 0
     ):
         return
     if loop.epoch_loop.batch_progress.is_last_batch:
-        fit._Loop.restarting.fset(loop, False)  # As it does under `max_epochs`.
+        fit._Loop.restarting.fset(loop, False)  # Begin a whole epoch, as under `max_epochs`.
         return
-    for count in (epochs.total, epochs.current):  # The limit had cut the epoch short.
+    for count in (epochs.total, epochs.current):  # `max_steps` cut the epoch short, so finish it.
         count.completed = count.processed = count.processed - 1
 
 
@@ -134,68 +161,55 @@ def _progress(loop: Any) -> tuple[int, int]:
     return epochs.processed, batches.current.processed
 
 
-def _place_loaders(fit: Any, stock: Callable[..., None], loop: Any) -> None:
-    """Runs just before the first `iter()` on new training loaders."""
-    loaders = loop._combined_loader.flattened
-    stateful, saved = list(filter(_is_stateful, loaders)), loop._combined_loader_states_to_load
-    if not any(map(_is_ours, loaders)) or (
-        loop.restarting and len(saved) not in (0, len(stateful))
-    ):
-        stock(loop)
-        return
-    states = dict(zip(map(id, stateful), saved, strict=False))
-    loop._combined_loader_states_to_load = []
-    for loader in stateful:
-        if states and loop.restarting and not _is_ours(loader):
-            loader.load_state_dict(states[id(loader)])
-    if any(map(_is_seeded, loaders)):
-        _mend_progress(fit, loop)
-    epoch, trained = _progress(loop)
-    for loader in filter(_is_ours, loaders):
-        _begun.discard(loader)
-        fit._set_sampler_epoch(loader, epoch)
-        _resume(loader, states.get(id(loader), {}), trained, loop.trainer.world_size)
-        if loop.is_resuming or not epoch:  # Otherwise Lightning calls `iter()` again.
-            _begun.add(loader)
-
-
-def _resume(loader: Any, state: Mapping[str, Any], trained: int, ranks: int) -> None:
-    options = options_of(loader)
-    assert options is not None
-    fits_this_rank = "position" in state and (ranks == 1 or _splits_one_order(loader))
-    if fits_this_rank and options.seeded and options.seed is None and state["seed"] is not None:
-        engine_of(loader).adopt_seed(state["seed"])
+def _resume(loader: Any, state: Mapping[str, Any], trained: int, on_all_ranks: bool) -> None:
+    driver = driver_of(loader)
+    # The order must stay, though the new run may lack the `seed=` or have another global seed.
+    if loader in _distributed and driver.given_seed is None and (trained or driver.counts_epochs):
+        loader.sampler.seed = state.get(_SAMPLER_SEED, loader.sampler.seed)
     if not trained:
-        return  # Any dataset and batch size may begin an epoch, as with torch's loader.
-    # The states of a sampler and of its generators are rank 0's own.
-    is_common = options.seeded and "snapshot" not in state.get(
-        "sampler", {"snapshot": 0} if isinstance(state.get("sampler"), list) else {}
-    )
-    if fits_this_rank and (ranks == 1 or is_common):
+        driver.carry_over(state, on_all_ranks)
+    elif driver.can_resume(state, on_all_ranks):
         loader.load_state_dict(state)
+    elif isinstance(loader.dataset, IterableDataset):
+        _read_and_drop(loader, trained)
     else:
-        skip_batches(loader, trained)
+        driver.skip(trained)
 
 
-def _fetch(stock: Callable[..., Any], fetcher: Any) -> Any:
-    loaders = fetcher.combined_loader.flattened
+def _read_and_drop(loader: Any, count: int) -> None:
+    """Have a stream's next `iter()` read so many batches and drop them."""
+
+    def get_iterator() -> torch_private.BaseIterator:
+        del vars(loader)["_get_iterator"]
+        logger.warning("reading %d batches of the stream again, to find this rank's place", count)
+        iterator: torch_private.BaseIterator = loader._get_iterator()
+        deque(itertools.islice(iterator, count), maxlen=0)
+        return iterator
+
+    torch_private.forget_persistent_iterator(loader)
+    vars(loader)["_get_iterator"] = get_iterator
+
+
+def _fetch(call: Call, self: Any) -> Any:
+    """Note the states from before each batch, for `_save`."""
+    loaders = self._combined_loader.flattened
     states = {id(one): one.state_dict() for one in loaders if isinstance(one, DataLoader)}
-    batch = stock(fetcher)
-    if states:
-        _earlier.setdefault(fetcher, deque(maxlen=_MOST_UNTRAINED_BATCHES)).append(states)
+    batch = call()
+    _earlier.setdefault(self, deque(maxlen=_MOST_UNTRAINED_BATCHES)).append(states)
     return batch
 
 
-def _save(stock: Callable[..., dict[str, Any]], loop: Any) -> dict[str, Any]:
-    checkpoint, fetcher = stock(loop), loop._data_fetcher
-    # A step that takes the iterator itself may fetch any number of batches.
+def _save(call: Call, self: Any) -> Any:
+    """Save our loaders' states as they were after the last batch that was trained on."""
+    checkpoint, fetcher, earlier = call(), self._data_fetcher, {}
+    # The other kind of fetcher hands its iterator to the step, which may take any number.
     if hasattr(fetcher, "prefetch_batches") and fetcher in _earlier:
-        untrained = fetcher.fetched - loop.epoch_loop.batch_progress.current.processed
+        untrained = fetcher.fetched - self.epoch_loop.batch_progress.current.processed
         if 0 < untrained <= len(_earlier[fetcher]):
-            states = _earlier[fetcher][-untrained]
-            stateful = filter(_is_stateful, loop._combined_loader.flattened)
-            checkpoint["combined_loader"] = [
-                states.get(id(loader), latest)
-                for loader, latest in zip(stateful, checkpoint["combined_loader"], strict=True)
-            ]
+            earlier = _earlier[fetcher][-untrained]
+    for number, loader in enumerate(filter(_is_stateful, self._combined_loader.flattened)):
+        states = checkpoint["combined_loader"]
+        states[number] = earlier.get(id(loader), states[number])
+        if is_adapted(loader) and loader in _distributed:
+            states[number] = states[number] | {_SAMPLER_SEED: loader.sampler.seed}
     return checkpoint
