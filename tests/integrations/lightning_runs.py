@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 from pathlib import Path
 
 import lightning
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import SubsetRandomSampler
 
 import feedline
-from tests.integrations.support import CountingStream, Noisy, engine_runs, rows
+from tests.integrations.support import CountingStream, Derived, Epochal, Noisy, engine_runs, rows
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -75,8 +76,9 @@ def trainer(**options):
 
 def fit(make_loader, checkpoint=None, **options):
     """The epoch and the batch of each step. A resumed run has other global generators."""
-    torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)) + 10 * (checkpoint is not None))
-    model = Recorder(make_loader, lambda: [torch.zeros(1)])
+    seed = int(os.environ.get("LOCAL_RANK", 0)) + 10 * (checkpoint is not None)
+    torch.manual_seed(seed), random.seed(seed)
+    model = Recorder(make_loader, lambda: [torch.zeros(2)])
     trainer(**options).fit(model, ckpt_path=checkpoint)
     return model.trained
 
@@ -98,9 +100,10 @@ def resumed_under_fabric(make_loader):
     wrapper = fabric.setup_dataloaders(loader)
     list(wrapper)
     batches, states = zip(*[(batch, loader.state_dict()) for batch in wrapper], strict=True)
+    whole = rows(batches), rows(wrapper)
     wrapper = fabric.setup_dataloaders(resumed)
     resumed.load_state_dict(states[0])
-    return rows(batches), rows(wrapper)
+    return whole, (rows(wrapper), rows(wrapper))
 
 
 def on_two_ranks():
@@ -117,6 +120,7 @@ def on_two_ranks():
         "sampler": lambda: feedline.DataLoader(dataset, 4, sampler=sampler, num_workers="auto"),
         "matching": shuffled(num_workers=1),
         "shard": shuffled(shard=True),
+        "set_epoch": lambda: feedline.DataLoader(Derived(24), 4, shuffle=True, seed=1),
         "stream": lambda: feedline.DataLoader(CountingStream(100 * (rank + 1), 12), 4, seed=1),
     }
     moments = ("step 2", "step 3", "epoch 3")
@@ -139,7 +143,12 @@ def on_two_ranks():
         trainer(**ddp).predict(Recorder(), feedline.DataLoader(dataset, shard=True))
     except ValueError as error:
         found["refusal"] = str(error)
-    found["fabric"] = resumed_under_fabric(shuffled(seed=1))
+    found["no seed"] = fit(shuffled(num_workers=1), Path("seed/step 2.ckpt").absolute(), **ddp)
+    for kind in (Noisy, Epochal, Derived):
+        found["fabric", kind.__name__] = resumed_under_fabric(
+            lambda kind=kind: feedline.DataLoader(kind(24), 4, shuffle=True, seed=1)
+        )
+    found["fabric", "matching"] = resumed_under_fabric(shuffled())
     torch.save(found, f"rank{rank}.pt")
 
 

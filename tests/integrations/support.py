@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -48,6 +49,63 @@ class Noisy(Dataset):
         if index == self.broken:
             raise OSError("a broken file")
         return torch.tensor([index, draw()])
+
+
+class Epochal(Noisy):
+    """A dataset with `set_epoch`, whose samples are 100 times the epoch plus the index."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return super().__getitem__(100 * self.epoch + index)
+
+
+class Derived(Noisy):
+    """Like `Epochal`, but its `set_epoch` does more than store the number."""
+
+    def set_epoch(self, epoch):
+        self.epoch, self.first = epoch, 100 * epoch
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.first + index)
+
+
+class Reshuffled(Noisy):
+    """Its `set_epoch` shuffles what the last call left, so an epoch depends on all before it."""
+
+    def __init__(self, length):
+        super().__init__(length)
+        self.order = list(range(length))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.order[index])
+
+
+class Onward:
+    """A sampler with a state, whose epochs go on through the dataset from where the last ended."""
+
+    def __init__(self, length):
+        self.length, self.next = length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        for _ in range(self.length - self.next % self.length):
+            self.next += 1
+            yield self.next - 1
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
 
 
 class NoisyStream(IterableDataset):

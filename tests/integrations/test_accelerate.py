@@ -1,3 +1,5 @@
+import inspect
+import pickle
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from torch.utils.data import WeightedRandomSampler
 import feedline
 from feedline.integrations.drivers import driver_of
 from tests.integrations.support import (
+    Epochal,
     Noisy,
     NoisyStream,
     engine_runs,
@@ -29,6 +32,9 @@ LOADERS = {
     ),
     "batch sampler": lambda: feedline.DataLoader(
         Noisy(), batch_sampler=[[0], [1, 2, 3], [4, 5], [6, 7, 8]], seed=1
+    ),
+    "set_epoch": lambda: feedline.DataLoader(
+        Epochal(), 3, shuffle=True, seed=1, num_workers=1, persistent_workers=True
     ),
     "stream": lambda: feedline.DataLoader(NoisyStream(), 3, seed=1, num_workers=2),
 }
@@ -107,7 +113,7 @@ def test_skipping_under_install_auto_keeps_the_order():
     assert driver_of(loader).stats.mode == "seeded"
 
 
-@pytest.mark.parametrize("case", ["shuffled", "auto", "stream"])
+@pytest.mark.parametrize("case", ["shuffled", "auto", "set_epoch", "stream"])
 @pytest.mark.parametrize("stop", [2, None], ids=["in mid-epoch", "on the last batch"])
 def test_save_state_stores_our_place(case, stop, tmp_path):
     pytest.importorskip("torchdata")  # Accelerate's option insists on it.
@@ -127,17 +133,31 @@ def test_save_state_stores_our_place(case, stop, tmp_path):
             accelerator.save_state(tmp_path)
     accelerator, loader = start()
     accelerator.load_state(tmp_path)
+    accelerator.save_state(tmp_path)  # Before any batch, this must still be the loaded place.
+    accelerator, loader = start()
+    accelerator.load_state(tmp_path)
     assert rows(loader) == (whole[1][stop:] or whole[2])
 
 
-def test_the_patched_name_still_acts_as_torchs_class():
+def test_a_loaded_seed_holds_through_prepare_and_skipping():
+    whole = epochs(LOADERS["shuffled"]())
+    loader = feedline.DataLoader(Noisy(), 3, shuffle=True)
+    loader.load_state_dict(LOADERS["shuffled"]().state_dict())
+    prepared = prepare(loader)
+    seen = [rows(prepared), rows(skip_first_batches(prepared, 2)), rows(prepared)]
+    assert seen == [whole[0], whole[1][2:], whole[2]]
+
+
+def test_a_prepared_loader_can_be_pickled():
+    rest = skip_first_batches(prepare(LOADERS["shuffled"]()), 2)
+    assert rows(pickle.loads(pickle.dumps(rest))) == rows(LOADERS["shuffled"]())[2:]
+
+
+def test_the_patched_functions_look_and_act_as_before():
     prepare(LOADERS["shuffled"]())
-
-    class Custom(accelerate.data_loader.DataLoader):
-        pass
-
-    assert Custom.__bases__ == (TorchLoader,)
-    assert isinstance(Custom(Noisy()), accelerate.data_loader.DataLoader)
+    assert str(inspect.signature(skip_first_batches)) == "(dataloader, num_batches=0)"
+    assert pickle.loads(pickle.dumps(skip_first_batches)) is skip_first_batches
+    assert type(skip_first_batches(dataloader=TorchLoader(Noisy()))) is TorchLoader
     assert type(prepare(TorchLoader(Noisy())).base_dataloader) is TorchLoader
 
 
@@ -151,7 +171,9 @@ def ranks(tmp_path_factory):
     return [rank | {"stderr": result.stderr} for rank in found]
 
 
-@pytest.mark.parametrize("case", ["seed", "drawn seed", "seedable", "split", "stream", "installed"])
+@pytest.mark.parametrize(
+    "case", ["seed", "drawn seed", "peeked at", "seedable", "split", "stream", "installed"]
+)
 def test_two_ranks_share_each_epoch_and_skip_alike(ranks, case):
     orders = [[i for rank in ranks for i in indices(rank[case][epoch])] for epoch in range(2)]
     assert [sorted(order) for order in orders] == [list(range(24))] * 2
@@ -165,6 +187,13 @@ def test_two_ranks_share_each_epoch_and_skip_alike(ranks, case):
 def test_two_ranks_follow_the_order_of_one(ranks):
     batches = [batch for pair in zip(*(r["seed"][0] for r in ranks), strict=True) for batch in pair]
     assert indices(batches) == indices(rows(feedline.DataLoader(Noisy(24), shuffle=True, seed=1)))
+
+
+@pytest.mark.parametrize("case", ["saved map", "saved sampler", "saved set_epoch", "saved stream"])
+def test_two_ranks_resume_from_the_state_that_either_wrote(ranks, case):
+    for (rest, epoch), resumed in (rank[case] for rank in ranks):
+        assert (len(rest), epoch) == (5, 3)
+        assert resumed == (rest, 3)
 
 
 def test_a_dispatched_stream_saves_the_place_that_was_trained_on(ranks):

@@ -9,8 +9,13 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import feedline
 from tests.integrations.support import (
+    CountingStream,
+    Derived,
+    Epochal,
     Noisy,
     NoisyStream,
+    Onward,
+    Reshuffled,
     engine_runs,
     indices,
     library,
@@ -46,6 +51,14 @@ CASES = {
     "batch limit": (ours(seed=1), {"limit_train_batches": 2}),
     "reloaded": (ours(seed=1), {"reload_dataloaders_every_n_epochs": 1}),
     "reloaded stream": (ours(NoisyStream(12), seed=1), {"reload_dataloaders_every_n_epochs": 1}),
+    "validation in mid-epoch": (ours(seed=1), {"val_check_interval": 2}),
+    "stream with a state": (lambda: ours(CountingStream(1, 12), seed=1)(), {}),
+    "sampler with a state": (lambda: ours(Noisy(99), seed=1, sampler=Onward(12))(), {}),
+    "shuffling set_epoch": (lambda: ours(Reshuffled(12), seed=1)(), {}),
+    "shuffling set_epoch and batch limit": (
+        lambda: ours(Reshuffled(12), seed=1)(),
+        {"limit_train_batches": 2},
+    ),
     "cycling": (lambda: [ours(seed=1)(), ours(Noisy(8), seed=2)()], {}),
 }
 
@@ -71,6 +84,45 @@ def test_a_checkpoint_without_a_state_resumes_under_install(tmp_path):
         )
     for name, (trained, rest) in resumed.items():
         assert rest == whole[trained:], name
+
+
+@pytest.mark.parametrize("moment", ["step 4", "epoch 3"])
+def test_a_checkpoint_brings_its_seed_to_a_loader_without_one(moment, tmp_path):
+    whole, _ = resumed_runs(ours(seed=1), tmp_path, only=())
+    assert fit(ours(), tmp_path / f"{moment}.ckpt") == whole[int(moment[-1]) :]
+
+
+@pytest.mark.parametrize(("moment", "position"), [("step 4", 4), ("epoch 3", 0)])
+def test_a_checkpoint_of_version_0_1_resumes(moment, position, tmp_path):
+    whole, _ = resumed_runs(ours(seed=1), tmp_path, only=())
+    checkpoint = torch.load(tmp_path / f"{moment}.ckpt")
+    state = {"version": 1, "seed": 1, "epoch": 1, "position": position}
+    state |= {"dataset_length": 12, "batch_size": 4, "order": "shuffled"}
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [state]
+    torch.save(checkpoint, tmp_path / "old.ckpt")
+    rest = fit(ours(num_workers="auto"), tmp_path / "old.ckpt")
+    assert rest == whole[int(moment[-1]) :]
+    assert rest[-4] == [1, [[8, 786270162], [9, 927318204], [1, 584728159], [7, 1025112487]]]
+
+
+def test_a_reloaded_stream_with_a_state_loses_no_batch():
+    stream = CountingStream(1, 12)
+    seen = fit(ours(stream, seed=1), reload_dataloaders_every_n_epochs=1)
+    assert indices(batch for _, batch in seen) == list(range(1, 13)) * 3
+
+
+@pytest.mark.parametrize("limit", [None, 1], ids=["whole validation", "part of it"])
+@pytest.mark.parametrize("options", [{"seed": 1}, {"num_workers": "auto"}], ids=["seed", "auto"])
+@pytest.mark.parametrize("kind", [Epochal, Derived])
+def test_a_dataset_shared_with_validation_is_in_lightnings_epoch(kind, options, limit):
+    dataset = kind(20)
+    model = Recorder(
+        ours(dataset, sampler=range(12), **options), ours(dataset, sampler=range(12, 20), **options)
+    )
+    trainer(num_sanity_val_steps=2, val_check_interval=2, limit_val_batches=limit).fit(model)
+    trained = indices(batch for _, batch in model.trained)
+    assert trained == [100 * epoch + index for epoch in range(3) for index in range(12)]
+    assert [i // 100 for i in indices(model.evaluated) if i % 100 == 12] == [0, 0, 1, 2]
 
 
 def test_fit_sees_the_epochs_of_a_plain_loop():
@@ -163,6 +215,37 @@ def test_fabric_keeps_the_engine_and_a_loaded_place():
     assert resumed.stats.batches == 5
 
 
+@pytest.mark.parametrize("distributed", [False, True])
+def test_under_fabric_a_peek_changes_nothing_and_a_loop_of_peeks_moves_on(distributed):
+    def wrapped():
+        options = {"sampler": DistributedSampler(range(40), 1, 0)} if distributed else {}
+        loader = ours(Noisy(40), seed=1, **options)()
+        return lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+    wrapper = wrapped()
+    next(iter(wrapper))
+    assert rows(wrapper) == rows(wrapped())
+    assert len({tuple(indices([next(iter(wrapper)).tolist()])) for _ in range(6)}) == 5
+
+
+def test_fabric_in_matching_mode_gives_torchs_batches_and_resumes_their_order():
+    def start(kind):
+        torch.manual_seed(0)
+        loader = kind(Noisy(12), 4, sampler=DistributedSampler(range(12), 1, 0))
+        return loader, lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+    _, wrapper = start(TorchLoader)
+    next(iter(wrapper))
+    expected = rows(wrapper), rows(wrapper)
+    loader, wrapper = start(feedline.DataLoader)
+    next(iter(wrapper))
+    batches, states = zip(*[(batch, loader.state_dict()) for batch in wrapper], strict=True)
+    assert (rows(batches), rows(wrapper)) == expected
+    loader, wrapper = start(feedline.DataLoader)
+    loader.load_state_dict(states[0])
+    assert indices(rows(wrapper) + rows(wrapper)) == indices(expected[0][1:] + expected[1])
+
+
 def test_the_older_package_name_is_adapted_too(tmp_path):
     package = library("pytorch_lightning")
 
@@ -200,7 +283,7 @@ def ddp(tmp_path_factory):
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("case", ["seed", "drawn seed", "sampler", "shard", "stream"])
+@pytest.mark.parametrize("case", ["seed", "drawn seed", "sampler", "shard", "set_epoch", "stream"])
 def test_ddp_splits_each_epoch_and_resumes(ddp, case):
     epochs = [
         [index for rank in ddp for index in indices(b for e, b in rank[case][0] if e == epoch)]
@@ -220,6 +303,10 @@ def test_ddp_resumes_matching_mode_in_its_order(ddp):
             assert indices(b for _, b in rest) == indices(b for _, b in whole[trained:]), name
 
 
+def test_ddp_keeps_the_order_when_the_resumed_run_has_no_seed(ddp):
+    assert [rank["no seed"] for rank in ddp] == [rank["seed"][0][2:] for rank in ddp]
+
+
 def test_ddp_takes_its_order_from_the_seed(ddp):
     first, other = ([b for _, b in run] for run in (ddp[0]["seed"][0], ddp[0]["other seed"]))
     assert indices(first) != indices(other)
@@ -236,7 +323,11 @@ def test_feedline_run_reaches_the_ranks_that_lightning_starts(ddp):
     assert [rank["installed epochs"] for rank in ddp] == [2, 2]
 
 
-def test_fabric_on_two_ranks_resumes_from_the_users_loader(ddp):
-    second_epochs = [rank["fabric"][0] for rank in ddp]
-    assert sorted(i for epoch in second_epochs for i in indices(epoch)) == list(range(24))
-    assert [rank["fabric"][1] for rank in ddp] == [epoch[1:] for epoch in second_epochs]
+@pytest.mark.parametrize("case", ["Noisy", "Epochal", "Derived", "matching"])
+def test_fabric_on_two_ranks_resumes_from_the_users_loader(ddp, case):
+    runs = [rank["fabric", case] for rank in ddp]
+    first = 100 if case in ("Epochal", "Derived") else 0
+    assert sorted(i - first for whole, _ in runs for i in indices(whole[0])) == list(range(24))
+    compared = indices if case == "matching" else list
+    for (second, third), (rest, following) in runs:
+        assert compared(rest + following) == compared(second[1:] + third)

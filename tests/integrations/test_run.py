@@ -97,18 +97,3 @@ def test_a_loader_for_every_epoch_is_reported_once():
         "feedline: DataLoader over Noisy of 4 samples (the longest-running of 3)",
         "feedline: DataLoader over Noisy of 5 samples",
     ]
-
-
-def test_no_framework_is_imported_and_a_changed_one_only_warns(tmp_path):
-    (tmp_path / "accelerate").mkdir()
-    for name in ("__init__", "data_loader"):
-        (tmp_path / "accelerate" / f"{name}.py").touch()
-    source = """
-import sys, feedline
-feedline.DataLoader(range(3)), feedline.install()
-print([name for name in sys.modules if name.startswith(("accelerate", "lightning"))])
-import accelerate.data_loader
-"""
-    result = python("-c", source, folder=tmp_path)
-    assert (result.returncode, result.stdout) == (0, "[]\n")
-    assert "does not fit this version of accelerate" in result.stderr

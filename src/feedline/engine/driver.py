@@ -102,8 +102,8 @@ class Driver:
             return False
         return "snapshot" not in checkpoint.load(self.read(), state).saved.get("sampler", {})
 
-    def carry_over(self, state: Mapping[str, Any], on_all_ranks: bool) -> None:
-        """Load a state from just before `epoch`, for what earlier epochs left in users' objects.
+    def carry_over(self, state: Mapping[str, Any], epoch: int, on_all_ranks: bool) -> None:
+        """Restore what the epochs before `epoch` left in the user's objects. Set the epoch after.
 
         A state that does not fit is ignored, since any dataset and batch size may begin an epoch.
         """
@@ -111,9 +111,9 @@ class Driver:
             start = checkpoint.load(self.read(), state)
         except ValueError:
             return
-        is_before = start.epoch == self.epoch and not start.is_mid_epoch
+        is_before = start.epoch + start.is_mid_epoch == epoch  # A batch limit ends one early.
         if is_before and self.counts_epochs and self.can_resume(state, on_all_ranks):
-            self.engine.load_state_dict(self.read(), state)
+            self.engine.load_state_dict(self.read(), {**state, "maybe_finished": False})
 
 
 def _is_state(state: Mapping[str, Any]) -> bool:

@@ -72,7 +72,8 @@ class Engine:
             self.progress.seeds.load(start.saved)
         self.progress.load(start)
         announcer = self._announcer_for(config)
-        announcer.load(start.saved.get("set_epoch", ()))
+        # Datasets come last. A framework's copy of the loader may have saved one more sampler.
+        announcer.load(start.saved.get("set_epoch", ())[-len(announcer.listeners) :])
         with announcer.loading():
             carried.restore(config, self._mode(config), start.saved.get("carried", {}))
         # The loader may not be ready to run, as before `init_process_group`. Then `iter()` looks.

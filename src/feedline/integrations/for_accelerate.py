@@ -11,13 +11,17 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 
 from feedline.engine.driver import Driver
 from feedline.integrations.drivers import driver_of, is_adapted
 from feedline.integrations.patching import Call, Patch, require
 from feedline.loader import DataLoader, convert
 from feedline.system import ranks
+
+_GENERATOR = "accelerate_generator"
 
 
 def patches(module: ModuleType) -> list[Patch]:
@@ -32,6 +36,7 @@ def patches(module: ModuleType) -> list[Patch]:
         # In place, since programs import these two by name, perhaps before they import Feedline.
         Patch(module, "prepare_data_loader", prepare, in_place=True),
         Patch(module, "skip_first_batches", skip, in_place=True),
+        Patch(module.DataLoaderAdapter, "state_dict", _save_state),
         Patch(module.DataLoaderAdapter, "load_state_dict", _load_state),
         Patch(shard, "set_epoch", _set_epoch),
         Patch(shard, "__iter__", _iterate),
@@ -100,9 +105,25 @@ def _convert(rebuilt: Any, given: Any, skipped: int = 0) -> None:
         wrapper.dl_state_dict = loader.state_dict()
 
 
-def _load_state(call: Call, self: Any) -> None:
-    """The wrapper's `state_dict` gives a copy, which it would renew only at the next batch."""
-    call()
+def _seeding_generator(wrapper: Any) -> Any:
+    """The generator that Accelerate keeps equal on all ranks, if a seeded order depends on it."""
+    is_seeded = driver_of(wrapper).counts_epochs
+    return getattr(wrapper, "synchronized_generator", None) if is_seeded else None
+
+
+def _save_state(call: Call, self: Any) -> Any:
+    """Add the sampler's generator, which Accelerate seeds anew in each run."""
+    generator = _seeding_generator(self)
+    if generator is None or isinstance(self.dataset, IterableDataset):
+        return call()
+    return call() | {_GENERATOR: generator.get_state().tolist()}
+
+
+def _load_state(call: Call, self: Any, state_dict: Any) -> None:
+    call(state_dict={name: value for name, value in state_dict.items() if name != _GENERATOR})
+    if _GENERATOR in state_dict and (generator := _seeding_generator(self)) is not None:
+        generator.set_state(torch.tensor(state_dict[_GENERATOR], dtype=torch.uint8, device="cpu"))
+    # What the wrapper's `state_dict` returns. Accelerate would renew it only at the next batch.
     self.dl_state_dict = self.base_dataloader.state_dict()
 
 
@@ -116,7 +137,7 @@ def _iterate(call: Call, self: Any) -> Iterator[Any]:
     # Accelerate's own count misses a loaded state, a `break` and a skipping loader's epoch.
     if driver.knows_epoch:
         self.iteration = driver.epoch
-    if driver.counts_epochs and getattr(self, "synchronized_generator", None) is not None:
+    if _seeding_generator(self) is not None:
         _share_seed(driver, self)
     yield from call()
 

@@ -27,9 +27,8 @@ from feedline.system import torch_private
 
 logger = logging.getLogger("feedline")
 
-#: Loaders whose first `iter()` is already in the right epoch. Lightning's late call to set the
-#: epoch is dropped for them, since it would make the loader forget that iterator's place.
-_begun: weakref.WeakSet[Any] = weakref.WeakSet()
+#: The epochs that `_place_loaders` has put loaders in, until Lightning's own count gets there.
+_placed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 #: Loaders to which Lightning has given a `DistributedSampler`, whose seed we save in their states.
 _distributed: weakref.WeakSet[Any] = weakref.WeakSet()
 _SAMPLER_SEED = "lightning_sampler_seed"
@@ -54,13 +53,16 @@ def patches(package: ModuleType) -> list[Patch]:
     require(loop, "_combined_loader", "_combined_loader_states_to_load")
     require(fetcher, "_combined_loader", "fetched")
     require(fetchers._PrefetchDataFetcher, "prefetch_batches")
-    require(fit.CombinedLoader, "flattened")
+    require(evaluation._EvaluationLoop, "_combined_loader")
+    require(fit.CombinedLoader, "flattened", "_iterator")
     require(fit._Loop, "restarting")
     return [
         Patch(connector._DataConnector, "_prepare_dataloader", _prepare),
         *(Patch(one, "_set_sampler_epoch", _set_epoch) for one in (fit, evaluation, connector)),
         Patch(loop, "_load_combined_loader_states", functools.partial(_place_loaders, fit)),
         Patch(loop, "on_save_checkpoint", _save),
+        Patch(evaluation._EvaluationLoop, "on_run_end", _end_evaluation),
+        Patch(fetcher, "__iter__", _iterate),
         Patch(fetcher, "__next__", _fetch),
     ]
 
@@ -100,11 +102,13 @@ def _prepare(call: Call, self: Any, dataloader: Any, mode: Any) -> Any:
 
 
 def _set_epoch(call: Call, dataloader: Any, epoch: int) -> None:
-    if dataloader in _begun:
-        _begun.remove(dataloader)
-    else:
+    """Tell the loader too. One that has been placed has an iterator already, and is left alone."""
+    placed = _placed.pop(dataloader, -1)
+    if epoch > placed:
         driver_of(dataloader).set_epoch(epoch)
         call()
+    elif epoch < placed:  # A resumed run first finishes the validation of the epoch before.
+        _placed[dataloader] = placed
 
 
 def _place_loaders(fit: Any, call: Call, self: Any) -> None:
@@ -127,11 +131,15 @@ def _place_loaders(fit: Any, call: Call, self: Any) -> None:
         _mend_progress(fit, self)
     epoch, trained = _progress(self)
     for loader in adapted:
-        _begun.discard(loader)
+        state = states.get(id(loader), {})
+        _placed.pop(loader, None)
+        _keep_sampler_seed(loader, state, trained)
+        if not trained:
+            driver_of(loader).carry_over(state, epoch, is_one_of_several)
         fit._set_sampler_epoch(loader, epoch)
-        _resume(loader, states.get(id(loader), {}), trained, is_one_of_several)
-        if self.is_resuming or not epoch:  # Otherwise Lightning calls `iter()` again.
-            _begun.add(loader)
+        if trained:
+            _resume(loader, state, trained, is_one_of_several)
+        _placed[loader] = epoch
 
 
 def _mend_progress(fit: Any, loop: Any) -> None:
@@ -161,14 +169,17 @@ def _progress(loop: Any) -> tuple[int, int]:
     return epochs.processed, batches.current.processed
 
 
-def _resume(loader: Any, state: Mapping[str, Any], trained: int, on_all_ranks: bool) -> None:
+def _keep_sampler_seed(loader: Any, state: Mapping[str, Any], trained: int) -> None:
+    """The order must stay, though the new run may lack the `seed=` or have another global seed."""
     driver = driver_of(loader)
-    # The order must stay, though the new run may lack the `seed=` or have another global seed.
     if loader in _distributed and driver.given_seed is None and (trained or driver.counts_epochs):
         loader.sampler.seed = state.get(_SAMPLER_SEED, loader.sampler.seed)
-    if not trained:
-        driver.carry_over(state, on_all_ranks)
-    elif driver.can_resume(state, on_all_ranks):
+
+
+def _resume(loader: Any, state: Mapping[str, Any], trained: int, on_all_ranks: bool) -> None:
+    """Go on in mid-epoch: from the state if it fits, or else from Lightning's count of batches."""
+    driver = driver_of(loader)
+    if driver.can_resume(state, on_all_ranks):
         loader.load_state_dict(state)
     elif isinstance(loader.dataset, IterableDataset):
         _read_and_drop(loader, trained)
@@ -188,6 +199,25 @@ def _read_and_drop(loader: Any, count: int) -> None:
 
     torch_private.forget_persistent_iterator(loader)
     vars(loader)["_get_iterator"] = get_iterator
+
+
+def _drop_iterators(holder: Any) -> None:
+    """Lightning would keep them until it has made the next, and so their epochs would not end."""
+    if holder._combined_loader._iterator is not None:
+        holder._combined_loader._iterator.reset()
+
+
+def _iterate(call: Call, self: Any) -> Any:
+    """Lightning may have read a batch from the last iterator and not used it. That is put back."""
+    _drop_iterators(self)
+    return call()
+
+
+def _end_evaluation(call: Call, self: Any) -> Any:
+    """A dataset that is shared with training is then free to go on to the next epoch."""
+    results = call()
+    _drop_iterators(self)
+    return results
 
 
 def _fetch(call: Call, self: Any) -> Any:

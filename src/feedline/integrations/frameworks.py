@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-
 from feedline.integrations import for_accelerate, for_fabric, for_lightning
 from feedline.integrations.patching import adapt_when_imported
 
-_ADAPTERS = {
+#: The modules that are not yet watched, each with its adapter.
+_unwatched = {
     "accelerate.data_loader": for_accelerate,
     "lightning.fabric": for_fabric,
     "lightning_fabric": for_fabric,
@@ -16,8 +15,8 @@ _ADAPTERS = {
 }
 
 
-@functools.cache
 def watch_frameworks() -> None:
     """Adapt the frameworks that are imported, now or later. It imports none of them."""
-    for module, adapter in _ADAPTERS.items():
+    while _unwatched:
+        module, adapter = _unwatched.popitem()
         adapt_when_imported(module, adapter.patches, adapter.concerns_us)

@@ -58,8 +58,9 @@ def adapt_when_imported(
 
 
 def require(kind: type, *names: str) -> None:
-    """Raise unless each is an attribute of the class, or one that its constructors name."""
-    codes = [getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__]
+    """Raise unless each is an attribute of the class, or one that its methods use."""
+    methods = (one for base in kind.__mro__ for one in vars(base).values() if callable(one))
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
     if missing := set(names).difference(dir(kind), *(code.co_names for code in codes if code)):
         raise AttributeError(f"{kind.__name__} has no attribute {min(missing)!r}")
 
