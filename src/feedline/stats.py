@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from typing import NamedTuple, Protocol
 
 from feedline.batch.result import Cost, Skipped
 from feedline.batch.task import describe
-from feedline.devices import gpu_idle
 from feedline.reporting.advice import change_to_try
-from feedline.reporting.display import counted, format_rate, format_seconds, printable
+from feedline.reporting.display import counted, format_rate, format_seconds, logger, printable
 from feedline.reporting.sizes import format_bytes
+from feedline.system import gpu_idle
 
-logger = logging.getLogger("feedline")
 _SPANS_KEPT = 4096
 _DECISIONS_KEPT = 100
 _SLOWEST_SHOWN = 3

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from feedline.devices import cuda
-from feedline.devices.gpu_idle import GpuIdle
+from feedline.system.gpu_idle import GpuIdle
 
 
 class Runtime:

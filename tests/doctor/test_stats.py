@@ -10,9 +10,9 @@ import torch
 
 import feedline
 from feedline.batch.result import Cost
-from feedline.devices import gpu_idle
 from feedline.reporting import advice as advice_module
 from feedline.stats import Stats
+from feedline.system import gpu_idle
 from tests.doctor.support import Clock, Numbers
 
 

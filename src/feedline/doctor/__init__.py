@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from feedline.devices.gpu_idle import device_in_use
 from feedline.doctor.errors import DiagnosisError
 from feedline.doctor.loader_spec import LoaderSpec, is_dataset
 from feedline.randomness.generators import Generators, global_handles
+from feedline.system.gpu_idle import device_in_use
 
 if TYPE_CHECKING:
     from feedline.doctor.report import Report

@@ -28,7 +28,7 @@ import torch
 from feedline.doctor import places
 from feedline.doctor.budget import Budget
 from feedline.doctor.errors import DiagnosisError, NoAnswer
-from feedline.stats import logger
+from feedline.reporting.display import logger
 from feedline.system import host
 from feedline.transport.channel import keep_from_children
 from feedline.workers.local import inherited_files

@@ -17,7 +17,7 @@ from feedline.doctor.stopwatch import Timing
 from feedline.doctor.text import as_text
 from feedline.reporting.display import counted, format_rate
 from feedline.stats import TRAINER
-from feedline.tuning.monitor import cores_per_rank
+from feedline.system.ranks import cores_per_rank
 
 _HOT_LINES_SHOWN = 6
 _FAINTEST_LINE = 0.02

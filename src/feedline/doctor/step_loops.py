@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 
-from feedline.devices import gpu_idle
 from feedline.doctor import contents, places
 from feedline.doctor.budget import Budget
 from feedline.doctor.errors import DiagnosisError
@@ -25,7 +24,7 @@ from feedline.doctor.loader_spec import Setting
 from feedline.doctor.memory import starting_workers
 from feedline.doctor.stopwatch import Stopwatch
 from feedline.doctor.traced import TracedLoader
-from feedline.system import host
+from feedline.system import gpu_idle, host
 
 Batches = Generator[Any, None, None]
 

@@ -15,7 +15,7 @@ from feedline.doctor.evidence import Evidence
 from feedline.doctor.loader_spec import Setting
 from feedline.doctor.trial import run_trial
 from feedline.system import host
-from feedline.tuning.monitor import cores_per_rank
+from feedline.system.ranks import cores_per_rank
 
 _MOST_COUNTS = 5
 _MOST_BLOCKED_WORKERS = 32

@@ -11,7 +11,7 @@ from feedline.engine.epoch import Epoch
 from feedline.engine.iterator import EpochIterator, Lease
 from feedline.options import Config
 from feedline.plan.progress import Start
-from feedline.stats import logger
+from feedline.reporting.display import logger
 
 
 class _Relay:

@@ -10,7 +10,8 @@ from typing import Any
 
 from feedline.engine.session import Session
 from feedline.randomness.search import Memory
-from feedline.stats import Stats, logger
+from feedline.reporting.display import logger
+from feedline.stats import Stats
 from feedline.tuning.monitor import Monitor
 from feedline.tuning.pacing import Estimate
 from feedline.tuning.placement import Placement

@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
-import logging
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -23,9 +22,8 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from feedline.integrations.drivers import driver_of, is_adapted
 from feedline.integrations.patching import Call, Patch, require
 from feedline.loader import DataLoader, share_engine
+from feedline.reporting.display import logger
 from feedline.system import torch_private
-
-logger = logging.getLogger("feedline")
 
 #: The epochs that `_place_loaders` has put loaders in, until Lightning's own count gets there.
 _placed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

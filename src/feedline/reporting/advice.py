@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from feedline.batch.result import Cost
 from feedline.reporting.display import format_seconds
-from feedline.tuning.monitor import cores_per_rank
+from feedline.system.ranks import cores_per_rank
 
 # Reading a batch faster than this costs less than a message to a worker and back.
 _CHEAP_BATCH_S = 200e-6

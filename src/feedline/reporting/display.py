@@ -1,5 +1,9 @@
 """Figures and users' text, as reports show them."""
 
+import logging
+
+logger = logging.getLogger("feedline")
+
 
 def format_seconds(seconds: float) -> str:
     if seconds >= 99.95:

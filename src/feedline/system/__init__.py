@@ -1,4 +1,4 @@
-"""Everything that differs between operating systems.
+"""What the operating system, the GPU and torch's internals offer, behind functions of our own.
 
 `linux` and `portable` offer the same functions, and `host` is the one in use. Setting
 FEEDLINE_PORTABLE=1 selects the portable one on Linux too, which is how the tests reach it.

@@ -4,11 +4,14 @@ The process group knows it for certain. Datasets are often made before the group
 launcher's environment variables tell.
 """
 
+import math
 import os
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from feedline.system import host
 
 _USUAL_RANKS_PER_NODE = 8
 
@@ -63,3 +66,7 @@ def local_ranks() -> int:
     if world_size() > 1:  # Under `mp.spawn`, nothing says.
         return min(world_size(), torch.cuda.device_count() or world_size())
     return min(job_size(), _USUAL_RANKS_PER_NODE)
+
+
+def cores_per_rank() -> int:
+    return max(1, math.ceil(host.usable_cores() / local_ranks()))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from time import perf_counter
 
 from feedline.batch.result import Cost
 from feedline.system import host, most_open_files
-from feedline.system.ranks import local_ranks
+from feedline.system.ranks import cores_per_rank, local_ranks
 from feedline.tuning.tuner import Limits, Measurement, Tuning, decide
 from feedline.workers.pool import Pool
 
@@ -18,10 +17,6 @@ _FIRST_WORKERS = 4
 _MOST_WORKERS = 64
 _DESCRIPTORS_PER_WORKER = 8
 _SMALLEST_WORKER_BYTES = 16 << 20
-
-
-def cores_per_rank() -> int:
-    return max(1, math.ceil(host.usable_cores() / local_ranks()))
 
 
 def first_guess() -> int:

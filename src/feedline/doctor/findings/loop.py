@@ -12,7 +12,7 @@ from feedline.doctor.evidence import NOTICEABLE, Evidence
 from feedline.doctor.loader_spec import Setting
 from feedline.doctor.results import Finding, gain_without
 from feedline.reporting.display import counted, format_rate, format_seconds
-from feedline.tuning.monitor import cores_per_rank
+from feedline.system.ranks import cores_per_rank
 
 _CLEARLY = 1.4
 _SLOW_START_S = 0.3

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline.protocol import BatchContext, Indices
 from feedline.randomness.generators import mix
 from feedline.randomness.sample_rng import draw_integer
+from feedline.reporting.display import logger
 from feedline.sources.arrays import ArrayDataset
 from feedline.sources.columns.column import Blocks, Column
 from feedline.sources.columns.runs import Shape
@@ -20,7 +21,6 @@ from feedline.sources.containers import tree
 from feedline.sources.source import FieldSource, Source, Transform
 from feedline.sources.windows import sequences
 from feedline.sources.windows.grid import WindowGrid
-from feedline.stats import logger
 
 __all__ = ["Windows"]
 
