@@ -105,10 +105,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.num_workers = num_workers  # type: ignore[assignment]
         options = self._options
         chain = samplers.chain(sampler if batch_sampler is None else batch_sampler)
-        inherited = [link.progress for link in chain if isinstance(link, samplers.OwnSampler)]
-        progress = inherited[0] if inherited and options.seeded else Progress()
-        if options.seeded and sampler is batch_sampler is None and not _is_stream(dataset):
-            sampler = samplers.own_sampler(dataset, bool(shuffle), generator, progress)
+        inherited = [link.progress for link in chain if isinstance(link, samplers.LoaderSampler)]
+        progress = inherited[0] if inherited and options.ask_for_seeded_mode else Progress()
+        if (
+            options.ask_for_seeded_mode
+            and sampler is batch_sampler is None
+            and not _is_stream(dataset)
+        ):
+            sampler = samplers.loader_sampler(dataset, bool(shuffle), generator, progress)
             shuffle = None
         super().__init__(
             dataset,
@@ -130,7 +134,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         self._engine = Engine(progress)
-        if options.seeded:
+        if options.ask_for_seeded_mode:
             self.prefetch_factor = prefetch_factor  # None, not torch's 2, leaves it to us.
         if options.seed is not None:
             progress.seeds.adopt(options.seed)

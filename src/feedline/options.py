@@ -54,8 +54,10 @@ class Options:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
 
     @property
-    def seeded(self) -> bool:
-        """Whether these select seeded mode. So does a loaded state that has a seed."""
+    def ask_for_seeded_mode(self) -> bool:
+        """For building a loader and checking a state. The engine asks its `Mode` instead, since a
+        loaded state that has a seed selects seeded mode too.
+        """
         return self.auto or self.seed is not None or bool(self.shard or self.cluster)
 
     def check_stream(self) -> None:
@@ -138,8 +140,21 @@ class Config(NamedTuple):
         return needs_torch_iterator(self.dataset, self.context)
 
     @property
-    def batching(self) -> tuple[Any, int | None, bool]:
-        """The sampler, with the batch size and `drop_last` to apply if it yields single keys."""
-        if type(self.sampler) is BatchSampler and self.batched:
-            return self.sampler.sampler, self.sampler.batch_size, self.sampler.drop_last
-        return self.sampler, None, False
+    def _has_stock_batch_sampler(self) -> bool:
+        return self.batched and type(self.sampler) is BatchSampler
+
+    @property
+    def key_sampler(self) -> Any:
+        """The sampler that the engine reads: that inside torch's `BatchSampler`, or `sampler`."""
+        return self.sampler.sampler if self._has_stock_batch_sampler else self.sampler
+
+    @property
+    def grouping(self) -> tuple[int | None, bool]:
+        """The batch size and `drop_last` to apply to `key_sampler`, if it yields single keys."""
+        is_stock = self._has_stock_batch_sampler
+        return (self.sampler.batch_size, self.sampler.drop_last) if is_stock else (None, False)
+
+    @property
+    def iterable(self) -> Any:
+        """What an epoch iterates over: a stream, or `key_sampler`."""
+        return self.dataset if self.is_stream else self.key_sampler

@@ -26,7 +26,7 @@ from torch.utils.data import Dataset
 Indices = NDArray[np.int64]
 
 
-class _Reader(threading.local):
+class _ActiveLoader(threading.local):
     """The loader for which this thread is reading samples, if any.
 
     A source's `__getitem__` looks here to refuse a loader that would skip its `batch_transform`.
@@ -47,7 +47,7 @@ class _Reader(threading.local):
             self.is_loader, self.batch_transform = before
 
 
-reader = _Reader()
+active_loader = _ActiveLoader()
 
 
 class Scaled(NamedTuple):

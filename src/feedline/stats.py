@@ -248,7 +248,7 @@ class Stats:
             message = "Feedline: %s waited for data for %.0f of the last %.0f seconds; %s"
             logger.warning(message, who, lost_s, seconds, self._change_to_try())
 
-    def note_skipped(self, skipped: Skipped) -> None:
+    def record_skipped(self, skipped: Skipped) -> None:
         name = describe(skipped.key)
         if name not in self._skipped:
             self._skipped[name] = skipped

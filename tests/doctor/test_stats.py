@@ -86,7 +86,7 @@ def test_keys_stay_text_and_a_slow_sample_is_listed_once():
     stats = Stats()
     stats.batches = 1
     for seconds in (1, 3, 2):
-        stats.cost.note_sample(seconds, Key())
+        stats.cost.record_sample(seconds, Key())
     assert [slow.seconds for slow in stats.slowest] == [3]
     assert r"\x1b[2J\nkey" in str(stats)
 

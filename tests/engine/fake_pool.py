@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 from feedline.batch.result import Cost
 from feedline.engine.epoch import Epoch
-from feedline.engine.session import Pools, Session
+from feedline.engine.session import Backends, Session
 from feedline.engine.tally import Tally
 from feedline.engine.window import Window
-from feedline.plan.listeners import Follower
-from feedline.plan.orders import ComputedOrder, Layout
+from feedline.plan.orders import Batching, ComputedOrder
 from feedline.plan.progress import Cursor, Start
+from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.plan.share import Share
 from feedline.stats import Stats
 from feedline.workers.deaths import Death, Recovery
@@ -36,6 +36,9 @@ class FakePool:
         self._recovery = Recovery(self.stats) if recovers else None
         self.now, self.submitted, self.has_ended = 0.0, [], False
         self._queue, self._events, self._ties = deque(), [], itertools.count()
+
+    def resize(self, count):
+        self.size = count
 
     def remote_cores(self):
         return None
@@ -104,16 +107,16 @@ class FakePool:
 
 
 def session_over(pool, make_dispatch, limit_bytes=10**12, timeout_s=0):
-    window, tally = Window(limit_bytes, blind_batches=1), Tally(pool.stats)
-    pools = Pools(None, lambda: pool, lambda everything: None)
-    recipe = SimpleNamespace(threads=1, follower=Follower([]))
+    window, tally = Window(limit_bytes, initial_batches=1), Tally(pool.stats)
+    pools = Backends(None, lambda: pool, lambda everything: None)
+    recipe = SimpleNamespace(threads=1, replayer=SetEpochReplayer([]))
     return Session(
         recipe, pools, window, tally, make_dispatch, timeout_s=timeout_s, clock=lambda: pool.now
     )
 
 
 def open_epoch(session, batches, number=0):
-    order = ComputedOrder(Layout(number, Share(), 1, False), batches, lambda: lambda keys: keys)
+    order = ComputedOrder(Batching(number, Share(), 1, False), batches, lambda: lambda keys: keys)
     order.seek({})
     bookkeeper = SimpleNamespace(is_watching=False, report_restart=lambda: None)
     return Epoch(Cursor(Start(number), order, {}), session, bookkeeper)
@@ -122,7 +125,7 @@ def open_epoch(session, batches, number=0):
 def outcomes(epoch):
     while True:
         if not epoch.ready:
-            epoch.load()
+            epoch.fill_or_close()
         if not epoch.ready:
             return
         epoch.cursor.delivered += 1

@@ -15,7 +15,7 @@ from torch.utils import data
 import feedline
 from feedline.randomness import per_sample
 from feedline.randomness.proof import cannot_draw
-from feedline.randomness.search import Memory
+from feedline.randomness.search import SearchCache
 from tests.engine import elsewhere
 from tests.engine.elsewhere import noise
 from tests.engine.support import Items, assert_same, flat, global_states, run_epochs
@@ -374,7 +374,7 @@ class Rows(data.Dataset):
     "dataset", [Rows(), data.Subset(Rows() + Rows(), [1]), range(9), [(1, "a")] * 99]
 )
 def test_plain_rows_are_proven_to_draw_nothing(dataset):
-    assert cannot_draw(dataset, Memory())
+    assert cannot_draw(dataset, SearchCache())
 
 
 @pytest.mark.parametrize(
@@ -397,7 +397,7 @@ def test_plain_rows_are_proven_to_draw_nothing(dataset):
     ],
 )
 def test_nothing_that_may_draw_is_proven_not_to(function):
-    assert not cannot_draw(Items(9, function), Memory())
+    assert not cannot_draw(Items(9, function), SearchCache())
 
 
 def seeded(seed=42):

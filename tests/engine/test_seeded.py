@@ -163,8 +163,8 @@ def test_a_drawn_seed_comes_from_torch_at_the_first_iter():
 def test_numpy_states_are_restored_with_their_spare_normal(normals):
     generator, twin = np.random.RandomState(1), np.random.RandomState(1)
     generator.randn(normals), twin.randn(normals)
-    with random_state.Generators(random_state.handles_of([generator])).preserved():
-        generator.randn(701)
+    generators = random_state.Generators(random_state.handles_of([generator]))
+    generators.preserving(lambda: generator.randn(701))
     assert generator.randn(3).tolist() == twin.randn(3).tolist()
 
 

@@ -145,7 +145,7 @@ def test_no_adapter_is_concerned_with_other_loaders(adapter, name):
 
 LATER_LIGHTNING = """
 import inspect, warnings, torch, feedline
-from lightning.pytorch.loops import fit_loop
+from lightning.pytorch.loops import evaluation_loop, fit_loop
 from lightning.pytorch.trainer.connectors import data_connector as connector
 from tests.integrations.lightning_runs import fit
 
@@ -153,7 +153,7 @@ stock = connector._DataConnector._prepare_dataloader
 connector._DataConnector._prepare_dataloader = lambda self, {}: stock(self, dataloader, shuffle, {})
 source = inspect.getsource(connector._process_dataloader)
 exec(source.replace("(dataloader, shuffle=is_shuffled, mode=stage)", "({})"), vars(connector))
-fit_loop._process_dataloader = connector._process_dataloader
+fit_loop._process_dataloader = evaluation_loop._process_dataloader = connector._process_dataloader
 
 def run():
     return fit(lambda: torch.utils.data.DataLoader(range(8), 2, shuffle=True))

@@ -1,4 +1,12 @@
-"""What loading a task gives back. An outcome is a batch, or a `Failure` in its place."""
+"""What loading a task gives back: its `Cost`, and an outcome for each of its batches.
+
+An outcome is the batch, or one of these in its place:
+
+    Failure     an error, which is raised when its turn comes
+    Deferred    a small batch that is unpacked, or without workers loaded, as the loop gets to it
+    Raw         in a worker only: a batch whose arrays have yet to become tensors
+    End         in `plan/stream_order.py`: a stream's replica has no more
+"""
 
 from __future__ import annotations
 
@@ -41,20 +49,20 @@ class Cost:
     slowest: list[tuple[float, str]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     #: Lines for the trainer to log.
-    remarks: list[str] = field(default_factory=list)
+    log_lines: list[str] = field(default_factory=list)
 
     @property
     def busy_s(self) -> float:
         return self.fetch_s + self.collate_s + self.transfer_s
 
-    def note_sample(self, seconds: float, key: Any) -> None:
+    def record_sample(self, seconds: float, key: Any) -> None:
         if len(self.slowest) < SLOWEST_KEPT:
             heapq.heappush(self.slowest, (seconds, describe(key)))
         elif seconds > self.slowest[0][0]:
             heapq.heapreplace(self.slowest, (seconds, describe(key)))
 
     def add(self, other: Cost) -> None:
-        """Sum everything but `skipped` and `remarks`, which count where they are reported."""
+        """Sum everything but `skipped` and `log_lines`, which count where they are reported."""
         self.batches += other.batches
         self.samples += other.samples
         self.fetch_s += other.fetch_s
@@ -77,12 +85,12 @@ class Failure:
         #: Whether one sample caused it, whatever else was in the batch.
         self.fetching = fetching
 
-    def detached(self, place: str) -> Failure:
+    def detached(self, process_name: str) -> Failure:
         """Keep the type and the text alone, since exceptions often cannot be pickled."""
         if self.error is not None:
             self.kind = type(self.error)
             self.trace = "".join(traceback.format_exception(self.error))
-            self.where = f"in {place}, while {self.subject}"
+            self.where = f"in {process_name}, while {self.subject}"
             self.error = None
         return self
 

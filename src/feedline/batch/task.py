@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Task(NamedTuple):
-    """Some batches of one epoch."""
+    """Some batches of one epoch. `StreamOrder` says what a stream's keys and positions are."""
 
     #: The epoch's number as far as randomness goes. See `Start.random_epoch`.
     epoch: int
@@ -32,9 +32,6 @@ class Task(NamedTuple):
         return Task(
             self.epoch, self.numbers[part], self.keys[part], self.positions[part], *self[4:]
         )
-
-    def after(self, epoch_calls: tuple[Any, ...]) -> Task:
-        return self._replace(epoch_calls=epoch_calls)
 
     def part(self, rows: slice) -> Task:
         """Some rows of this task's only batch."""

@@ -67,7 +67,9 @@ def diagnose(
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function of one batch, not {type(step).__name__}")
     gpus = [] if (device := device_in_use()) is None else [device]  # A step's dropout draws there.
-    with Generators(global_handles()).preserved(), torch.random.fork_rng(gpus):
+    generators = Generators(global_handles())
+    with contextlib.ExitStack() as stack, torch.random.fork_rng(gpus):
+        stack.callback(generators.restore, generators.save())
         if callable(loader) and not is_dataset(loader):
             loader = loader()
         experiment = Experiment(LoaderSpec.of(loader, batch_size), seconds, steps, progress)

@@ -98,7 +98,7 @@ class LoaderSpec:
     @property
     def seeded(self) -> bool:
         """Whether the user's loader is in seeded mode, which our variants of it keep."""
-        return self.options.seeded
+        return self.options.ask_for_seeded_mode
 
     @property
     def is_stream(self) -> bool:

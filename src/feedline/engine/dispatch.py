@@ -27,7 +27,7 @@ class Capacity(NamedTuple):
 
 
 class Dispatch:
-    """One epoch's policy. The fill loop calls `plan` and `deliver` in turn."""
+    """One epoch's policy. With workers, the fill loop calls `plan` and `deliver` in turn."""
 
     def __init__(self, cursor: Cursor, inbox: Inbox) -> None:
         self._cursor, self._inbox = cursor, inbox
@@ -62,7 +62,11 @@ class Dispatch:
 
 
 class MapDispatch(Dispatch):
-    """What both routings share."""
+    """The base of a map dataset's dispatches: takes tasks from the order, and delivers in order.
+
+    Without workers nothing is planned or delivered. `InProcess` then calls `take_now` or
+    `take_ahead`, loads the task, and calls `hand_over`.
+    """
 
     def __init__(self, cursor: Cursor, inbox: Inbox) -> None:
         super().__init__(cursor, inbox)
@@ -74,16 +78,16 @@ class MapDispatch(Dispatch):
     def take_now(self, count: int) -> Task | None:
         """For the training process, which loads a task when the loop asks for its first batch."""
         order = self._order
-        runs_out = order.taken >= order.runs_out_after
+        runs_out = order.taken >= order.exhausts_after
         task = None if order.is_exhausted else self._take(count, is_due=True)
         if runs_out:
-            order.run_out()
+            order.exhaust()
         return task
 
     def take_ahead(self, count: int) -> Task | None:
         """The batches that follow, if no one can tell that they are taken early."""
         order = self._order
-        count = min(count, order.runs_out_after - order.taken) if order.may_read_ahead else 0
+        count = min(count, order.exhausts_after - order.taken) if order.may_read_ahead else 0
         return self._take(count) if count > 0 else None
 
     def hand_over(self, count: int) -> None:
@@ -115,7 +119,7 @@ class MapDispatch(Dispatch):
 
     def _take_note(self, number: int) -> None:
         if (note := self._inbox.take_note(number)) is not None:
-            self._cursor.note_worker_state(*note)
+            self._cursor.record_worker_state(*note)
 
     @property
     def _handed_over(self) -> int:
@@ -148,37 +152,48 @@ class RoundRobin(MapDispatch):
         ends_first: bool = False,
     ) -> None:
         super().__init__(cursor, inbox)
-        self._prefetch, self._in_order, self._window = prefetch, in_order, 0
+        self._prefetch, self._in_order, self._max_in_flight = prefetch, in_order, 0
         self._ends_first, self._workers = ends_first, 0
         self._reads_ahead = reads_ahead and self._order.may_read_ahead and not self._order.skipped
 
     def plan(self, capacity: Capacity, is_waiting: bool) -> list[Assignment]:
         self._workers = self._workers or capacity.workers  # It stays when they are dismissed.
-        order, workers, tasks = self._order, self._workers, list[Task]()
-        self._window = self._prefetch * workers
+        self._max_in_flight, order = self._prefetch * self._workers, self._order
         per_task = capacity.per_task if self._reads_ahead else 1
-        if per_task > 1:
-            count, room = self._near_the_end(per_task, workers) * workers, capacity.room
-            stop = self._handed_over + max(2, self._prefetch) * per_task * workers
-            while order.taken + count <= stop and room >= count and (task := self._take(count)):
-                room -= count
-                cuts = (slice(first, None, workers) for first in range(len(task.numbers)))
-                tasks += [task.cut(cut) for cut, _ in zip(cuts, range(workers), strict=False)]
-        while order.taken < self._handed_over + self._window and (task := self._take(1)):
-            if task.numbers[0] in order.skipped:
-                self._note_out_of_turn(task.numbers[0])
-            else:
-                tasks.append(task)
-        if self._handed_over + self._window > order.runs_out_after:
-            order.run_out()
-        # Each delivery near the sampler's end must come on time, since that end may draw.
-        until = min(order.runs_out_after, order.taken if order.total is None else order.total)
-        self._per_delivery = max(1, min(per_task, until - self._next - self._window))
-        done_before = order.start // order.layout.step
+        tasks = self._grouped_tasks(per_task, capacity.room) if per_task > 1 else []
+        tasks += self._single_tasks()
+        if self._handed_over + self._max_in_flight > order.exhausts_after:
+            order.exhaust()
+        # torch's sampler may draw as it is exhausted. Near that point batches are delivered
+        # singly, so that the draw comes at the same step.
+        until = min(order.exhausts_after, order.taken if order.total is None else order.total)
+        self._per_delivery = max(1, min(per_task, until - self._next - self._max_in_flight))
+        first, workers = order.start // order.batching.step, self._workers
         return [
-            Assignment(task, (done_before + task.numbers[0]) % workers if self._in_order else None)
+            Assignment(task, (first + task.numbers[0]) % workers if self._in_order else None)
             for task in tasks
         ]
+
+    def _grouped_tasks(self, per_task: int, room: int) -> list[Task]:
+        """Rounds of tasks with several batches each, one task for each worker."""
+        workers, tasks = self._workers, list[Task]()
+        count = self._near_the_end(per_task, workers) * workers
+        stop = self._handed_over + max(2, self._prefetch) * per_task * workers
+        while self._order.taken + count <= stop and room >= count and (task := self._take(count)):
+            room -= count
+            firsts = range(min(workers, len(task.numbers)))
+            tasks += [task.cut(slice(first, None, workers)) for first in firsts]
+        return tasks
+
+    def _single_tasks(self) -> list[Task]:
+        """Those that torch would have sent by now, and that are not yet under way."""
+        order, tasks = self._order, list[Task]()
+        while order.taken < self._handed_over + self._max_in_flight and (task := self._take(1)):
+            if task.numbers[0] in order.skipped:
+                self._record_out_of_turn(task.numbers[0])
+            else:
+                tasks.append(task)
+        return tasks
 
     def deliver(self) -> list[Any]:
         if self._in_order or not self._inbox:
@@ -186,20 +201,20 @@ class RoundRobin(MapDispatch):
         number = self._inbox.oldest()
         self._take_note(number)
         self._order.forget(self._next)
-        self._note_out_of_turn(number)
+        self._record_out_of_turn(number)
         return self._inbox.take(number)
 
-    def _note_out_of_turn(self, number: int) -> None:
+    def _record_out_of_turn(self, number: int) -> None:
         self._ahead |= {number}
         while self._next in self._ahead:
             self._next, self._ahead = self._next + 1, self._ahead - {self._next}
         skipped = {number for number in self._order.skipped if number >= self._next}
-        self._cursor.note_out_of_turn(self._next, self._ahead | skipped)
+        self._cursor.record_out_of_turn(self._next, self._ahead | skipped)
 
     @property
     def lets_next_epoch_open(self) -> bool:
-        """At the batch where torch runs out of this order, so that timing cannot move its draws."""
-        total, ahead = self._order.total, 1 if self._ends_first else self._window
+        """From the batch at which torch would have exhausted the sampler, whatever the timing."""
+        total, ahead = self._order.total, 1 if self._ends_first else self._max_in_flight
         return total is not None and self._handed_over + ahead > total
 
 
@@ -219,16 +234,16 @@ class AnyWorker(MapDispatch):
         if self._divisible and per_task == 1:
             parts = pacing.parts_per_batch(batch, workers, tuning=bool(depth))
         if self._prefetch is None:
-            window = pacing.tasks_in_flight(batch, workers, parts) * (depth or 1) * per_task
+            max_in_flight = pacing.tasks_in_flight(batch, workers, parts) * (depth or 1) * per_task
         else:
-            window = self._prefetch * workers
+            max_in_flight = self._prefetch * workers
             if not self._threaded:
                 per_task = max(1, min(per_task, self._prefetch // 2))
         if not batch.known and parts > 1:
-            window = min(window, 2)
+            max_in_flight = min(max_in_flight, 2)
         # Batches count against the limits only until they are handed over.
         self._per_delivery = 1 if self._prefetch else pacing.batches_per_task(batch, 1)
-        room, assignments = min(room, window - in_flight), list[Assignment]()
+        room, assignments = min(room, max_in_flight - in_flight), list[Assignment]()
         while room > 0 and (room >= per_task or not (in_flight or assignments)):
             count = per_task if self._threaded else self._near_the_end(per_task, workers)
             if (task := self._take(min(count, room), is_due and not assignments)) is None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from feedline.engine.engine import Engine
 from feedline.options import Config
-from feedline.plan import checkpoint, planner, samplers
-from feedline.plan.progress import Start
+from feedline.plan import checkpoint, samplers
 from feedline.randomness.generators import draw_seed
 from feedline.stats import Stats
 
@@ -43,23 +42,22 @@ class Driver:
     @property
     def knows_epoch(self) -> bool:
         """Whether `epoch` must replace a framework's own count, which starts at 0 in each run."""
-        return self.counts_epochs or bool(self.engine.progress.next_start().saved)
+        return self.counts_epochs or bool(self.engine.next_start.saved)
 
     @property
     def sampler_epoch(self) -> int:
         """The number for a sampler's `set_epoch`. In a loop of peeks it runs ahead of `epoch`."""
-        start = self.engine.progress.next_start()
+        start = self.engine.next_start
         return start.epoch + start.redraw
 
     @property
-    def has_own_sampler(self) -> bool:
+    def has_loader_sampler(self) -> bool:
         """Whether the loader made its sampler, whose `set_epoch` is then the loader's own."""
-        return isinstance(self.read().batching[0], samplers.OwnSampler)
+        return isinstance(self.read().key_sampler, samplers.LoaderSampler)
 
     def skip(self, batches: int) -> None:
         """Have the next `iter()` of a map dataset begin after so many of its epoch's batches."""
-        position = batches * planner.layout_of(self.read()).step
-        self.engine.progress.go_to(Start(self.epoch, {"position": position}))
+        self.engine.skip(self.read(), batches)
 
     @property
     def shards(self) -> bool:
@@ -78,18 +76,18 @@ class Driver:
 
     def propose_seed(self, generator: Any = None) -> int:
         """The seed in use, or else one that is drawn as the first `iter()` would draw it."""
-        seed = self.engine.progress.seeds.seed if self.given_seed is None else self.given_seed
+        seed = self.engine.seeds.seed if self.given_seed is None else self.given_seed
         return draw_seed(generator or self.read().generator) if seed is None else seed
 
     def adopt_seed(self, seed: int) -> None:
         """Use a seed that all ranks get, unless the loader has `seed=`."""
         if self.given_seed is None:
-            self.engine.progress.seeds.adopt(seed, is_common=True)
+            self.engine.seeds.adopt(seed, is_common=True)
 
     def adopt_seed_of(self, state: Mapping[str, Any]) -> None:
         """Take only the seed from a state, which may be of a loader with another dataset."""
         if _is_state(state) and state["seed"] is not None and self.given_seed is None:
-            self.engine.progress.seeds.load(state)
+            self.engine.seeds.load(state)
 
     def can_resume(self, state: Mapping[str, Any], on_all_ranks: bool) -> bool:
         """Whether this is one of our states, and, if asked, whether one rank's suits them all.

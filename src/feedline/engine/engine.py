@@ -9,19 +9,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from feedline.devices.stages import check_device
-from feedline.engine.assembly import assemble_session, recipe_for
+from feedline.engine.assembly import assemble_session
 from feedline.engine.epoch import Epoch
 from feedline.engine.resources import Resources
 from feedline.engine.session import Session
 from feedline.options import Config, Options
-from feedline.plan import carried, checkpoint, own_state, planner, samplers
+from feedline.plan import carried, checkpoint, planner, samplers, user_state
 from feedline.plan.agreement import Agreement
-from feedline.plan.announcer import Announcer
 from feedline.plan.bookkeeper import Bookkeeper
-from feedline.plan.listeners import Follower
 from feedline.plan.mode import Mode, mode_of
 from feedline.plan.progress import Cursor, Progress, Start
 from feedline.plan.reader import report_restart
+from feedline.plan.seeds import Seeds
+from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.randomness.generators import Generators, global_handles
 from feedline.stats import Stats
 
@@ -36,7 +36,7 @@ class Engine:
         self.progress = progress or Progress()
         self._own_resources = Resources()
         self._agreement: Agreement | None = None
-        self._announcer: Announcer | None = None
+        self._caller: SetEpochCaller | None = None
         #: An epoch that `_look_past_the_state` has begun to read, for the iterator at that start.
         self._begun: tuple[Epoch, Start] | None = None
         #: Stops the latest `epochs()`.
@@ -59,8 +59,8 @@ class Engine:
     def state_dict(self, config: Config) -> dict[str, Any]:
         if config.needs_torch_iterator:
             return {}
-        mode, announcer = self._mode(config), self._announcer_for(config)
-        return checkpoint.save(config, mode, self.progress, announcer)
+        mode, caller = self._mode(config), self._caller_for(config)
+        return checkpoint.save(config, mode, self.progress, caller)
 
     def load_state_dict(self, config: Config, state: Mapping[str, Any]) -> None:
         if config.needs_torch_iterator and not state:
@@ -68,17 +68,30 @@ class Engine:
         start = checkpoint.load(config, state)
         self.stop_epochs()
         self._resources.close_sessions()  # Their workers have the dataset as it was.
-        if state["seed"] is not None or not config.options.seeded:
-            self.progress.seeds.load(start.saved)
+        if state["seed"] is not None or not config.options.ask_for_seeded_mode:
+            self.seeds.load(start.saved)
         self.progress.load(start)
-        announcer = self._announcer_for(config)
+        caller = self._caller_for(config)
         # Datasets come last. A framework's copy of the loader may have saved one more sampler.
-        announcer.load(start.saved.get("set_epoch", ())[-len(announcer.listeners) :])
-        with announcer.loading():
+        caller.load(start.saved.get("set_epoch", ())[-len(caller.targets) :])
+        with caller.loading():
             carried.restore(config, self._mode(config), start.saved.get("carried", {}))
-        # The loader may not be ready to run, as before `init_process_group`. Then `iter()` looks.
+        # This can fail before `init_process_group`, for one. `iter()` then tries again.
         with contextlib.suppress(Exception):
             self._look_past_the_state(config)
+
+    @property
+    def next_start(self) -> Start:
+        return self.progress.next_start()
+
+    def skip(self, config: Config, batches: int) -> None:
+        """Have the next `iter()` of a map dataset begin after so many of its epoch's batches."""
+        position = batches * planner.batching_of(config).step
+        self.progress.go_to(Start(self.epoch, {"position": position}))
+
+    @property
+    def seeds(self) -> Seeds:
+        return self.progress.seeds
 
     def counts_epochs(self, config: Config) -> bool:
         return self._mode(config).counts_epochs
@@ -94,11 +107,11 @@ class Engine:
         return self._own_resources
 
     def _mode(self, config: Config) -> Mode:
-        return mode_of(config, self.progress.seeds, self._resources.memory)
+        return mode_of(config, self.seeds, self._resources.search_cache)
 
-    def _announcer_for(self, config: Config) -> Announcer:
-        self._announcer = Announcer(config, self._announcer)
-        return self._announcer
+    def _caller_for(self, config: Config) -> SetEpochCaller:
+        self._caller = SetEpochCaller(config, self._caller)
+        return self._caller
 
     def check(self, config: Config) -> None:
         """Refuse options that this loader cannot honour."""
@@ -121,8 +134,8 @@ class Engine:
                 "the data by rank. Drop shard=, or that sampler (in Lightning, pass "
                 "use_distributed_sampler=False)."
             )
-        if self._announcer is None:
-            self._announcer_for(config)  # From here on, the user's calls to `set_epoch` show.
+        if self._caller is None:
+            self._caller_for(config)  # It notes the epochs now, to detect the user's later calls.
 
     def open_next(self, config: Config, session: Session | None = None) -> Epoch:
         """For `iter()`. `session` is that of persistent workers, if they are running."""
@@ -143,43 +156,40 @@ class Engine:
             self._stop_epochs()
 
     def open(
-        self, config: Config, start: Start, session: Session | None, overlaps: bool = False
+        self, config: Config, start: Start, session: Session | None, for_epochs: bool = False
     ) -> Epoch:
         """Begin an epoch, with the calls to the sampler and the draws in torch's order.
 
-        `overlaps` is for `epochs()`, which keeps its workers and calls `set_epoch` in any mode.
+        `for_epochs` is for `epochs()`, which keeps its workers and calls `set_epoch` in any mode.
         """
         if (begun := self._take_begun(start)) is not None:
-            begun.cursor.let_go_on(overlaps)
+            begun.cursor.set_resumable(for_epochs)
             return begun
         self.check(config)
-        progress, mode, announcer = self.progress, self._mode(config), self._announcer_for(config)
+        progress, mode, caller = self.progress, self._mode(config), self._caller_for(config)
         agreement = self._agreement_for(config)
         mode.settle_seed(agreement)
+        # The users' objects as they are now, for a state and for undoing a peek.
         before = carried.capture(config, mode, progress.latest)
-        start = self._announce(start, mode, announcer, overlaps)
+        if for_epochs or mode.counts_epochs:
+            caller.call_targets(start, mode.set_epoch_seeds(caller.needs_seeds), for_epochs, self)
+        start = _unless_order_has_changed(start, caller)
         progress.set_sampler_pass((start.random_epoch, 0))
-        order = planner.plan_order(config, mode, start, announcer)
-        with announcer.loading():
+        order = planner.plan_order(config, mode, start, caller)
+        with caller.loading():
             order.begin()
-            is_kept = overlaps or config.persistent
-            states = dict(start.saved.get("workers") or (is_kept and before.get("workers")) or ())
-            if session is not None and not session.can_serve_again:
-                session.close()
-            if session is None or session.is_closed:
-                follows = config.workers and is_kept and (overlaps or mode.counts_epochs)
-                follower = Follower(announcer.datasets if follows else [])
-                recipe = recipe_for(
-                    config, mode, mode.seeder(order, start), follower, start, states
-                )
-                session = assemble_session(config, mode, recipe, self._resources, overlaps)
+            keeps_workers = config.workers > 0 and (for_epochs or config.persistent)
+            cursor = Cursor(start, order, before, for_epochs, keeps_workers)
+            if session is None or not session.can_serve_again:
+                if session is not None:
+                    session.close()
+                session = assemble_session(config, mode, cursor, caller, self._resources)
             details = mode.saved(session.recipe.seeder) | {
-                "set_epoch": announcer.saved(mid_epoch=True),
+                "set_epoch": caller.saved(mid_epoch=True),
                 "carried": carried.for_mid_epoch(config, before),
             }
-            cursor = Cursor(start, order, before, details, session.keeps_workers, goes_on=overlaps)
-            cursor.inherit_worker_states(states)
-            bookkeeper = Bookkeeper(config, mode, progress, cursor, announcer, agreement)
+            cursor.describe_epoch(details)
+            bookkeeper = Bookkeeper(config, mode, progress, cursor, caller, agreement)
             return Epoch(cursor, session, bookkeeper)
 
     def _agreement_for(self, config: Config) -> Agreement:
@@ -187,15 +197,6 @@ class Engine:
         if self._agreement is None or self._agreement.name != name:
             self._agreement = Agreement(name)
         return self._agreement
-
-    def _announce(self, start: Start, mode: Mode, announcer: Announcer, overlaps: bool) -> Start:
-        """Call `set_epoch`. A saved place is given up if that makes another order than it did."""
-        if overlaps or mode.counts_epochs:
-            announcer.announce(start, mode.epoch_keys(announcer.needs_keys), overlaps, self)
-        if start.is_mid_epoch and (changed := announcer.changed_since(start.saved)) is not None:
-            report_restart(changed, may_restart="rank" not in start.saved)
-            return Start(start.epoch)
-        return start
 
     def _look_past_the_state(self, config: Config) -> None:
         """A sampler or stream of unknown length may have been saved on its last batch.
@@ -206,8 +207,8 @@ class Engine:
         if not start.saved.get("maybe_finished") or self.progress.fixed is not None:
             return
         start = start._replace(saved={**start.saved, "maybe_finished": False})
-        iterable = config.dataset if config.is_stream else config.batching[0]
-        if isinstance(iterable, Iterator) and not own_state.is_stateful(iterable):
+        iterable = config.iterable
+        if isinstance(iterable, Iterator) and not user_state.is_stateful(iterable):
             self.progress.go_to(start)  # Looking would use it up.
             return
         epoch = Generators(global_handles()).preserving(lambda: self._read_one(config, start))
@@ -225,9 +226,9 @@ class Engine:
         if not config.is_stream:  # A sampler's keys alone tell, so nothing is loaded for it.
             config = config._replace(workers=0, timeout_s=0)
         epoch = self.open(config, start, None)
-        order, announcer = epoch.cursor.order, epoch.bookkeeper.announcer
+        order, caller = epoch.cursor.order, epoch.bookkeeper.caller
         try:
-            with announcer.loading():
+            with caller.loading():
                 if config.is_stream:
                     epoch.fill(may_defer=False)
                 else:
@@ -236,7 +237,7 @@ class Engine:
             epoch.session.close()
             raise
         finally:
-            announcer.end()
+            caller.end()
         return epoch
 
     def _take_begun(self, start: Start) -> Epoch | None:
@@ -245,3 +246,11 @@ class Engine:
             epoch.session.close()
             return None
         return epoch
+
+
+def _unless_order_has_changed(start: Start, caller: SetEpochCaller) -> Start:
+    """A saved place is given up if `set_epoch` has made another order than it did then."""
+    if start.is_mid_epoch and (changed := caller.changed_since(start.saved)) is not None:
+        report_restart(changed, start.may_restart)
+        return Start(start.epoch)
+    return start

@@ -14,12 +14,12 @@ from feedline.plan.progress import Cursor
 class Epoch:
     """Moves batches from an order, through a session's workers, into `ready`.
 
-    It begins to load as soon as it is made.
+    It begins to load as soon as it is made. It only borrows the session, which its iterator owns.
     """
 
     def __init__(self, cursor: Cursor, session: Session, bookkeeper: Bookkeeper) -> None:
         self.cursor, self.session, self.bookkeeper = cursor, session, bookkeeper
-        #: The outcomes that the loop gets next: batches, or errors to raise in their place.
+        #: The outcomes that the loop gets next. `batch/result.py` lists their kinds.
         self.ready: deque[Any] = deque()
         self.has_ended = self._is_interrupted = False
         try:
@@ -59,8 +59,8 @@ class Epoch:
         total, done = self.cursor.order.total, self.cursor.delivered + delivered
         self.session.tune(delivered, math.inf if total is None else total - done)
 
-    def load(self) -> None:
-        """`fill`, for the loop. One that is cut short may have lost a task, so none may follow."""
+    def fill_or_close(self) -> None:
+        """Run `fill`. If that is interrupted a task may be lost, so the session is closed."""
         if not self._can_go_on():
             return
         session, bookkeeper = self.session, self.bookkeeper
@@ -106,7 +106,7 @@ class Epoch:
         self.has_ended = True
         if not self.session.is_closed:
             try:
-                self.session.drain(self.cursor.order.layout.epoch)
+                self.session.drain(self.cursor.order.batching.epoch)
             except BaseException:
                 self.session.close()
                 raise

@@ -8,10 +8,12 @@ from time import perf_counter
 
 from feedline.engine.engine import Engine
 from feedline.engine.epoch import Epoch
-from feedline.engine.iterator import EpochIterator, Lease
+from feedline.engine.iterator import CloseOnDrop, EpochIterator
 from feedline.options import Config
 from feedline.plan.progress import Start
 from feedline.reporting.display import logger
+
+_STOPPED = "the loader's workers were stopped; call epochs() again to go on"
 
 
 class _Relay:
@@ -31,8 +33,8 @@ class _Relay:
         elif self.start is not None:
             session = self.current.session if self.current else None
             if self.current is not None:
-                self.current.bookkeeper.announcer.end()
-            self._upcoming = self._engine.open(self._config, self.start, session, overlaps=True)
+                self.current.bookkeeper.caller.end()
+            self._upcoming = self._engine.open(self._config, self.start, session, for_epochs=True)
             self._engine.progress.open_ahead(self._upcoming.cursor)
         return self._upcoming
 
@@ -40,11 +42,9 @@ class _Relay:
         """Leave the current epoch, and make the next one current."""
         if self.current is not None:
             if self.start is not None and self.current.session.is_closed:
-                raise RuntimeError(
-                    "the loader's workers were stopped; call epochs() again to go on"
-                )
+                raise RuntimeError(_STOPPED)
             self.current.abandon()
-            self.current.cursor.let_go_on(False)
+            self.current.cursor.set_resumable(False)
             if self._upcoming is None:
                 self.current.bookkeeper.leave()
         if (opened := self.open_next()) is None:
@@ -79,11 +79,11 @@ class Batches(EpochIterator):
     """One epoch of `epochs()`. Its length is the number of batches that it yields."""
 
     def __init__(
-        self, config: Config, engine: Engine, relay: _Relay, lease: Lease, began: float
+        self, config: Config, engine: Engine, relay: _Relay, closer: CloseOnDrop, began: float
     ) -> None:
         assert relay.current is not None
         super().__init__(config, engine.stats, relay.current, began)
-        self._relay, self._lease = relay, lease
+        self._relay, self._closer = relay, closer
 
     def _after_filling(self) -> None:
         epoch = self._epoch
@@ -105,7 +105,7 @@ class Batches(EpochIterator):
         if order.total is not None:
             return order.total
         if not config.is_stream:
-            return super().__len__() - order.start // order.layout.step
+            return super().__len__() - order.start // order.batching.step
         whole, rest = divmod(len(config.dataset), config.batch_size or 1)
         return whole + bool(rest and not config.drop_last) - order.start
 
@@ -117,8 +117,8 @@ class Epochs:
         self._engine, self._config, self._on_begin = engine, config, on_begin
         self._is_exhausted = False
         self._relay = relay = _Relay(engine, config, stop)
-        self._lease = Lease(relay.close)
-        start = engine.first_of_epochs(config, self._lease.end)
+        self._closer = CloseOnDrop(relay.close)
+        start = engine.first_of_epochs(config, self._closer.end)
         self._release = weakref.finalize(self, relay.release_loader)
         if start.epoch < stop:
             relay.start = start
@@ -136,14 +136,14 @@ class Epochs:
 
     def __next__(self) -> tuple[int, Batches]:
         began = perf_counter()
-        if not self._lease.end.alive:
+        if not self._closer.end.alive:
             if self._is_exhausted:
                 raise StopIteration
-            raise RuntimeError("the loader's workers were stopped; call epochs() again to go on")
+            raise RuntimeError(_STOPPED)
         if (opened := self._relay.advance()) is None:
             self._is_exhausted = True
-            self._lease.end()
+            self._closer.end()
             raise StopIteration
-        batches = Batches(self._config, self._engine, self._relay, self._lease, began)
+        batches = Batches(self._config, self._engine, self._relay, self._closer, began)
         self._on_begin()
         return opened.cursor.start.epoch, batches

@@ -34,7 +34,7 @@ _TINY_BATCH_BYTES = 8 << 10
 
 
 class InProcess:
-    """A subclass implements `_step`, which takes from the dispatch and loads."""
+    """Loads batches in the training process. A subclass's `_step` takes a task and loads it."""
 
     def __init__(self, fetcher: RecipeFetcher, tally: Tally) -> None:
         self._fetcher, self._tally = fetcher, tally
@@ -54,7 +54,7 @@ class InProcess:
         """The next outcomes, or none at the end."""
         if self._deferred is not None:
             since, cost_before_s, untimed = self._deferred
-            self._tally.note_deferred(since, cost_before_s, untimed * self._batch_s)
+            self._tally.record_deferred(since, cost_before_s, untimed * self._batch_s)
         cost = self._tally.running_cost
         self._deferred, before_s = None, cost.busy_s
         outcomes = self._step(dispatch)
@@ -91,14 +91,16 @@ class InProcess:
 
 
 class _Stream(InProcess):
+    """Reads a stream's only replica, a batch at a time."""
+
     _fetcher: StreamFetcher
 
     def _step(self, dispatch: OneReplica) -> list[Any]:
-        outcome = self._fetcher.answer(dispatch.first_task(self._fetcher.note))
+        outcome = self._fetcher.answer(dispatch.first_task(self._fetcher.status))
         return dispatch.end() if outcome is End else [outcome]
 
 
-class _Unseeded(InProcess):
+class _Direct(InProcess):
     """For a map dataset that loads under the trainer's own generators, or draws nothing."""
 
     _fetcher: MapFetcher
@@ -116,7 +118,7 @@ class _Unseeded(InProcess):
         fetcher, count = self._fetcher, len(task.numbers)
         dispatch.hand_over(count)
         batches, untimed = fetcher.prepare(task), self._batch_s < _TIMED_BATCH_S
-        if not (untimed and fetcher.reading.pure):
+        if not (untimed and fetcher.fast_paths.pure):
             return map(fetcher.load, batches, task.positions), count, False
         if (together := self._read_together(batches, example)) is not None:
             return together, count, False
@@ -156,12 +158,15 @@ class _TimedSink(Sink):
 
 
 class _AsAWorker(InProcess):
-    """Setting the trainer's generators aside has a price, so it loads a few milliseconds' worth.
+    """Loads whole tasks as a worker would, for a map dataset that needs seeds, threads or skips.
 
-    `estimate` says how much that is, and lasts across epochs.
+    Saving and restoring the trainer's generators is costly, so a task is a few milliseconds' worth
+    of batches. `estimate` says how many that is, and lasts across epochs.
     """
 
-    def __init__(self, fetcher: RecipeFetcher, tally: Tally, estimate: pacing.Estimate) -> None:
+    _fetcher: MapFetcher
+
+    def __init__(self, fetcher: MapFetcher, tally: Tally, estimate: pacing.Estimate) -> None:
         super().__init__(fetcher, tally)
         self._estimate = estimate
         self._rest: Task | None = None
@@ -196,4 +201,8 @@ class _AsAWorker(InProcess):
 def in_process(fetcher: RecipeFetcher, tally: Tally, estimate: pacing.Estimate) -> InProcess:
     if not isinstance(fetcher, MapFetcher):
         return _Stream(fetcher, tally)
-    return _Unseeded(fetcher, tally) if fetcher.may_defer else _AsAWorker(fetcher, tally, estimate)
+    return (
+        _Direct(fetcher, tally)
+        if fetcher.needs_no_seeding
+        else _AsAWorker(fetcher, tally, estimate)
+    )

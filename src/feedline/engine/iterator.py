@@ -23,8 +23,8 @@ from feedline.system import torch_private
 _profiler_running = torch_private.profiler_running
 
 
-class Lease:
-    """Calls a function when the last reference to the lease is dropped, or when asked."""
+class CloseOnDrop:
+    """Calls a function when the last reference to this object is dropped, or when asked."""
 
     def __init__(self, function: Callable[[], object]) -> None:
         self.end = weakref.finalize(self, function)
@@ -49,16 +49,16 @@ class EpochIterator(torch_private.BaseIterator):
         if cursor.delivered >= bookkeeper.next_check or bookkeeper.progress.current is not cursor:
             try:
                 self._check_in()
-            except KeyboardInterrupt:  # It is no peek all the same.
+            except KeyboardInterrupt:  # The epoch counts even if Ctrl-C cuts the check short.
                 self._check_in()
                 raise
         if not ready:
-            # The range costs more than a small batch does.
+            # `record_function` costs more than a small batch, so it is only for profiling.
             if _profiler_running():
                 with torch.profiler.record_function("enumerate(DataLoader)#Feedline.__next__"):
-                    self.fill()
+                    self._make_ready()
             else:
-                self.fill()
+                self._make_ready()
             if not ready:
                 raise StopIteration
         batch = ready.popleft()
@@ -87,18 +87,16 @@ class EpochIterator(torch_private.BaseIterator):
         if not self._epoch.has_ended:
             self._bookkeeper.check_in()
 
-    def fill(self) -> bool:
-        """Load what comes next without delivering it. Returns whether there is anything."""
+    def _make_ready(self) -> None:
         epoch = self._epoch
         if not (epoch.has_ended or self._ready):
             self._timer.asked()
-            epoch.load()
+            epoch.fill_or_close()
             if self._session.has_workers and not self._session.is_closed:
                 self._after_filling()
             self._timer.answered()
             if not self._ready:
                 self._end()
-        return bool(self._ready)
 
     def _after_filling(self) -> None:
         if not self._session.keeps_workers and self._epoch.dispatch.is_loaded:
@@ -140,7 +138,7 @@ class LoaderIterator(EpochIterator):
             config = config._replace(workers=self._config.workers)
         epoch = self._engine.open_next(config, session)
         if epoch.session is not session:
-            self._lease = Lease(epoch.session.close)
+            self._closer = CloseOnDrop(epoch.session.close)
         super().__init__(config, self._engine.stats, epoch, began)
         self._hand_to(self)
         for observer in epoch_observers:
@@ -154,9 +152,10 @@ class LoaderIterator(EpochIterator):
         self._leave.atexit = False
 
     def for_the_loop(self) -> LoaderIterator:
-        """A second object with the same attributes, for an iterator that the loader keeps.
+        """An alias that shares this iterator's attributes.
 
-        A peek shows by the loop's dropping its iterator, and the loader never drops this one.
+        With persistent workers, the loader keeps this iterator for ever. The loop gets the alias,
+        so that we notice when the loop drops it, as it does after a peek.
         """
         alias = self._alias() if self._alias else None
         if alias is None:

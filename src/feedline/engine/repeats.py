@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from feedline.batch.fingerprint import COMPARED_SAMPLES, same_samples
-from feedline.plan.stream_order import End, Note
+from feedline.plan.stream_order import End, ReplicaStatus
 from feedline.system import objects
 
 #: The verdicts. None means that the replicas differ, or may.
@@ -16,18 +16,20 @@ _CONVINCING_SAMPLES = 32
 # Each replica's batches are held until the verdict.
 _MOST_HELD_BYTES = 128 << 20
 
-Answers = Sequence[tuple[Any, Note | None]]
+Answers = Sequence[tuple[Any, ReplicaStatus | None]]
 
 
 class RepeatCheck:
     """One for each epoch. It looks at the first two replicas.
 
-    With `mends`, repeats are to be left out. `length` is the stream's, or 0 if it has none or if
-    something may have split it unseen. `remark` says a thing once for the loader.
+    Without `drops_repeats` it only warns. `length` is the stream's, or 0 if it has none or if
+    something may have split it unseen. `log_once` says a thing once for the loader.
     """
 
-    def __init__(self, mends: bool, length: Callable[[], int], remark: Callable[..., None]) -> None:
-        self.mends, self._length, self._remark = mends, length, remark
+    def __init__(
+        self, drops_repeats: bool, length: Callable[[], int], log_once: Callable[..., None]
+    ) -> None:
+        self.drops_repeats, self._length, self._log_once = drops_repeats, length, log_once
         self._delivered: tuple[list[int], list[int]] = ([], [])
 
     @property
@@ -36,7 +38,7 @@ class RepeatCheck:
 
     def verdict(self, first: Answers, second: Answers, batch_bytes: float) -> str | None:
         """From the answers so far, before any has been delivered."""
-        if any(note is None or note.may_split for _, note in (*first, *second)):
+        if any(status is None or status.may_split for _, status in (*first, *second)):
             return None
         if not (first and second):
             return UNDECIDED
@@ -44,7 +46,7 @@ class RepeatCheck:
         if verdict != BY_SAMPLES and self.length:
             verdict = BY_LENGTH
         if verdict in (BY_SAMPLES, BY_LENGTH):
-            self._remark(
+            self._log_once(
                 "nothing splits the stream among the workers, so only one worker's samples are "
                 "delivered. To use all, take a share by get_worker_info() in __iter__. "
                 "keep_repeats=True delivers every worker's, as torch does."
@@ -56,7 +58,7 @@ class RepeatCheck:
         if replica < 2 and (fingerprints or complete):
             self._delivered[replica].extend(fingerprints)
             if all(self._delivered) and same_samples(*self._delivered, complete):
-                self._remark(
+                self._log_once(
                     "Every worker yields the same samples, so each epoch repeats them once per "
                     "worker. Let the dataset's __iter__ take a share by "
                     "torch.utils.data.get_worker_info(), or use num_workers=1.",
@@ -84,10 +86,10 @@ def _compare(first: Answers, second: Answers, batch_bytes: float) -> str | None:
     prints: tuple[list[int], list[int]] = ([], [])
     drew = False
     for held, pair in enumerate(zip(first, second, strict=False), 1):
-        for some, (_, note) in zip(prints, pair, strict=True):
-            assert note is not None
-            some += note.fingerprints
-            drew = drew or note.drew
+        for some, (_, status) in zip(prints, pair, strict=True):
+            assert status is not None
+            some += status.fingerprints
+            drew = drew or status.drew
         ends = [outcome is End for outcome, _ in pair]
         is_alike = prints[0] == prints[1] and (len(set(prints[0])) > 1 or not drew)
         if is_alike and (all(ends) or len(prints[0]) >= _CONVINCING_SAMPLES):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.engine.session import Session
-from feedline.randomness.search import Memory
+from feedline.randomness.search import SearchCache
 from feedline.reporting.display import logger
 from feedline.stats import Stats
 from feedline.tuning.monitor import Monitor
@@ -17,8 +17,8 @@ from feedline.tuning.pacing import Estimate
 from feedline.tuning.placement import Placement
 from feedline.workers.factory import PoolFactory
 
-# Remarks that end alike are about the same thing.
-_TELLING_CHARACTERS = 40
+# Lines that differ only before their last so many characters, as in a name, are duplicates.
+_COMPARED_CHARACTERS = 40
 
 
 class Resources:
@@ -26,21 +26,21 @@ class Resources:
 
     def __init__(self) -> None:
         self.pid, self.stats = os.getpid(), Stats()
-        self.pools, self.memory = PoolFactory(self.stats), Memory()
+        self.pools, self.search_cache = PoolFactory(self.stats), SearchCache()
         self.placement, self.in_process_batch = Placement(), Estimate()
         #: Those that are alive. Their iterators own them.
         self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._remarks: set[str] = set()
+        self._log_lines: set[str] = set()
 
     @functools.cached_property
     def monitor(self) -> Monitor:
         return Monitor()
 
-    def remark(self, text: str, say: Callable[[str], Any] | None = None) -> None:
+    def log_once(self, text: str, say: Callable[[str], Any] | None = None) -> None:
         """Log a line, or pass it to `say`, once for the loader."""
-        if (key := text[-_TELLING_CHARACTERS:]) in self._remarks:
+        if (key := text[-_COMPARED_CHARACTERS:]) in self._log_lines:
             return
-        self._remarks.add(key)
+        self._log_lines.add(key)
         if say is None:
             logger.warning("Feedline: %s", text)
         else:

@@ -32,7 +32,7 @@ class LoaderTimeout(RuntimeError):
     """Unlike other errors of the loader's own, this one leaves the iterator usable."""
 
 
-class Pools(NamedTuple):
+class Backends(NamedTuple):
     """Where a session may load."""
 
     #: Loads in the training process, or None.
@@ -56,7 +56,7 @@ class Session:
     def __init__(
         self,
         recipe: Recipe,
-        pools: Pools,
+        backends: Backends,
         window: Window,
         tally: Tally,
         make_dispatch: Callable[[Cursor, Inbox], Dispatch],
@@ -66,7 +66,9 @@ class Session:
         stage: Stage | None = None,
         clock: Callable[[], float] = perf_counter,
     ) -> None:
-        self._in_process, self._start_workers, self._free_memory, self._monitor, self._trial = pools
+        self._in_process, self._start_workers = backends.in_process, backends.start_workers
+        self._monitor, self._trial = backends.monitor, backends.trial
+        self._free_memory = backends.free_memory
         self.recipe, self.window, self.stage = recipe, window, stage
         self.keeps_workers, self._tally, self._make_dispatch = keeps_workers, tally, make_dispatch
         self._timeout_s, self._clock = timeout_s, clock
@@ -94,7 +96,7 @@ class Session:
 
     def missed_calls(self) -> tuple[Any, ...] | None:
         """The calls to `set_epoch` that the workers must repeat; None if they cannot."""
-        return self.recipe.follower.calls() if self.has_workers else ()
+        return self.recipe.replayer.calls() if self.has_workers else ()
 
     @property
     def can_serve_again(self) -> bool:
@@ -105,14 +107,14 @@ class Session:
 
     def begin_epoch(self, cursor: Cursor) -> Dispatch:
         """Start the workers, if they are wanted and not running."""
-        total, layout = cursor.order.total, cursor.order.layout
-        dispatch = self._make_dispatch(cursor, self.window.inbox(layout.epoch))
-        self._tally.begin_epoch(total and total * (layout.batch_size or 1))
+        total, batching = cursor.order.total, cursor.order.batching
+        dispatch = self._make_dispatch(cursor, self.window.inbox(batching.epoch))
+        self._tally.begin_epoch(total and total * (batching.batch_size or 1))
         if self._trial is not None:
             self._trial.begin_epoch()
         if self._in_process is None or (self._trial is not None and self._trial.wants_workers):
             self._go_to_workers()
-        self._tally.note_workers(self.size)
+        self._tally.record_workers(self.size)
         return dispatch
 
     def _go_to_workers(self) -> None:
@@ -124,7 +126,7 @@ class Session:
         if self._monitor is not None and not self.window.in_flight:
             self._monitor.restart()  # The time between epochs is no step.
         if self._trial is not None:
-            self._trial.note_wait(self._clock() - began)
+            self._trial.record_wait(self._clock() - began)
 
     @property
     def size(self) -> int:
@@ -149,28 +151,31 @@ class Session:
         window, pool = self.window, self._workers
         assert pool is not None
         if epoch_calls:
-            assignments = [a._replace(task=a.task.after(epoch_calls)) for a in assignments]
+            assignments = [
+                a._replace(task=a.task._replace(epoch_calls=epoch_calls)) for a in assignments
+            ]
         window.hold(assignments)
         while window.holds_back and (released := window.release(pool.full)) is not None:
             pool.submit(*released)
-            self._tally.note_in_flight(int(window.in_flight * window.estimate.bytes))
+            self._tally.record_in_flight(int(window.in_flight * window.estimate.bytes))
 
     def receive(self, wait: bool) -> None:
         """Put what has arrived into the window. With `wait`, block until there is news."""
         assert self._workers is not None
         began = self._clock()
-        results = self._workers.poll(self._patience_s(began) if wait else 0)
+        results = self._workers.poll(self._check_timeout(began) if wait else 0)
         now = self._clock()
         if not wait or any(result.numbers for result in results):
             self._quiet_since = now
         if wait and self._monitor is not None:
-            self._monitor.note_wait(now - began)
+            self._monitor.record_wait(now - began)
         if self._trial is not None:
-            self._trial.note_wait(now - began)
+            self._trial.record_wait(now - began)
         for result in results:
             self._accept(result)
 
-    def _patience_s(self, now: float) -> float:
+    def _check_timeout(self, now: float) -> float:
+        """Raise at the timeout, and warn of a stall. Returns how long to wait for news."""
         assert self._workers is not None
         quiet_s = now - self._quiet_since
         if self._timeout_s and quiet_s >= self._timeout_s:
@@ -192,7 +197,7 @@ class Session:
             self.window.estimate.update(cost)
             self._tally.add(cost, epoch, Span(worker, *span))
             if self._monitor is not None:
-                self._monitor.note(cost)
+                self._monitor.record(cost)
         if self.stage is not None and self.window.estimate.bytes >= _STAGED_EARLY_BYTES:
             unstaged = (Failure, Deferred, type)
             outcomes = [o if isinstance(o, unstaged) else self.stage.start(o) for o in outcomes]
@@ -203,24 +208,24 @@ class Session:
         if self._monitor is None:
             return
         if self._workers is not None and self.is_on_workers and not self._is_leaving_workers:
-            self._monitor.note_delivered(delivered)
+            self._monitor.record_delivered(delivered)
             if left and (tuning := self._monitor.decision(self._workers)) is not None:
                 self._workers.resize(tuning.workers)
                 decision = Decision(tuning.workers, tuning.depth, tuning.reason)
-                self._tally.note_decision(decision, self.size)
+                self._tally.record_decision(decision, self.size)
         if self._trial is not None:
-            self._choose_a_place(self._trial, left)
+            self._choose_backend(self._trial, left)
 
-    def _choose_a_place(self, trial: Trial, left: float) -> None:
+    def _choose_backend(self, trial: Trial, left: float) -> None:
         assert self._in_process is not None
         if self.is_on_workers:
             if not self._is_leaving_workers and (reason := trial.judge_workers(left == 0)):
                 self._is_leaving_workers = True
-                self._tally.note_decision(Decision(0, 1, reason), 0)
+                self._tally.record_decision(Decision(0, 1, reason), 0)
             self.is_on_workers = not (self._is_leaving_workers and self.window.is_idle)
         elif self._in_process.is_idle and (reason := trial.judge_in_process(left)):
             self._go_to_workers()
-            self._tally.note_decision(Decision(self.size, 1, reason), self.size)
+            self._tally.record_decision(Decision(self.size, 1, reason), self.size)
 
     def drain(self, epoch: int) -> None:
         """Give up an epoch. Workers do all that torch's would have, since they may keep state."""

@@ -17,10 +17,10 @@ _CHECKUP_INTERVAL_S = 1.0
 
 
 class Tally:
-    """A session's entries. `remark` logs what a worker has to say."""
+    """Records a session's costs in `Stats`. `log_once` logs what a worker has to say."""
 
-    def __init__(self, stats: Stats, remark: Callable[[str], object] = lambda text: None) -> None:
-        self._stats, self._remark = stats, remark
+    def __init__(self, stats: Stats, log_once: Callable[[str], object] = lambda text: None) -> None:
+        self._stats, self._log_once = stats, log_once
         self._epoch_samples: int | None = None
         self._epoch, self._seen, self._failed = -1, 0, set[int]()
 
@@ -34,23 +34,23 @@ class Tally:
         """Whether something times each `next()`, so that none may pass the fill loop by."""
         return self._stats.observer is not None or torch_private.profiler_running()
 
-    def note_deferred(self, since: float, cost_before_s: float, untimed_s: float) -> None:
+    def record_deferred(self, since: float, cost_before_s: float, untimed_s: float) -> None:
         """What was loaded inside the loop's `next` since then counts as its wait."""
         stats, passed_s = self._stats, perf_counter() - since
         stats.cost.fetch_s += min(untimed_s, passed_s)
         stats.wait_s += min(stats.cost.busy_s - cost_before_s, passed_s)
 
-    def note_mode(self, name: str, auto: bool) -> None:
+    def record_mode(self, name: str, auto: bool) -> None:
         self._stats.mode, self._stats.auto = name, auto
 
-    def note_workers(self, count: int) -> None:
+    def record_workers(self, count: int) -> None:
         self._stats.workers = count
 
-    def note_decision(self, decision: Decision, workers: int) -> None:
+    def record_decision(self, decision: Decision, workers: int) -> None:
         self._stats.decisions.append(decision)
         self._stats.workers = workers
 
-    def note_in_flight(self, size: int) -> None:
+    def record_in_flight(self, size: int) -> None:
         self._stats.peak_bytes_in_flight = max(self._stats.peak_bytes_in_flight, size)
 
     def begin_epoch(self, samples: int | None) -> None:
@@ -60,8 +60,8 @@ class Tally:
         self._stats.cost.add(cost)
         if span is not None:
             self._stats.spans.append(span)
-        for text in cost.remarks:
-            self._remark(text)
+        for text in cost.log_lines:
+            self._log_once(text)
         if epoch != self._epoch:
             self._epoch, self._seen, self._failed = epoch, 0, set()
         self._seen += cost.samples
@@ -69,7 +69,7 @@ class Tally:
             return
         for skipped in cost.skipped:
             self._failed.add(skipped.position)
-            self._stats.note_skipped(skipped)
+            self._stats.record_skipped(skipped)
         failed, last = len(self._failed), cost.skipped[-1]
         enough = min(_CONVINCING_FAILURES, (self._epoch_samples or 1 << 62) / 2)
         if failed > max(self._seen / 2, enough):
@@ -80,7 +80,7 @@ class Tally:
 
 
 class WaitTimer:
-    """An iterator's entries: how long the loop has run since `began`, and has waited."""
+    """Records in `Stats` how long the loop has run since `began`, and has waited."""
 
     def __init__(self, stats: Stats, began: float) -> None:
         self._stats, self._began = stats, began

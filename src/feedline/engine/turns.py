@@ -11,7 +11,7 @@ from feedline.engine.dispatch import Capacity, Dispatch
 from feedline.engine.repeats import BY_LENGTH, UNDECIDED, RepeatCheck
 from feedline.engine.window import Assignment, Inbox
 from feedline.plan.progress import Cursor
-from feedline.plan.stream_order import End, Note, StreamOrder
+from feedline.plan.stream_order import End, ReplicaStatus, StreamOrder
 
 
 class Turns(Dispatch):
@@ -40,8 +40,8 @@ class Turns(Dispatch):
         self._aside: list[int] = []
         #: For each replica, the numbers of its open tasks, and the answers that have come.
         self._asked: list[deque[int]] = [deque() for _ in replicas]
-        self._answers: list[deque[tuple[Any, Note | None]]] = [deque() for _ in replicas]
-        self._is_deciding = check.mends and not self._order.start
+        self._answers: list[deque[tuple[Any, ReplicaStatus | None]]] = [deque() for _ in replicas]
+        self._is_deciding = check.drops_repeats and not self._order.start
         self._batch_bytes = 0.0
         if self._order.repeats:
             self._set_aside(self._order.repeats)
@@ -81,12 +81,12 @@ class Turns(Dispatch):
         if self._is_deciding and not self._decide():
             return []
         while (replica := self._answered()) is not None:
-            outcome, note = self._answers[replica].popleft()
+            outcome, status = self._answers[replica].popleft()
             self._turns.remove(replica)
-            if note is not None:  # Without one, the worker has failed to start.
-                self._read_note(replica, note, outcome is End)
+            if status is not None:  # Without one, the worker has failed to start.
+                self._read_status(replica, status, outcome is End)
             if outcome is not End:
-                self._order.delivered(replica, note or Note(), self._has_more())
+                self._order.delivered(replica, status or ReplicaStatus(), self._has_more())
                 return [outcome]
         if not self._turns:
             self._order.end(self._cursor.delivered)
@@ -103,19 +103,21 @@ class Turns(Dispatch):
                 break
         return None
 
-    def _read_note(self, replica: int, note: Note, ended: bool) -> None:
-        if note.restarted:
+    def _read_status(self, replica: int, status: ReplicaStatus, ended: bool) -> None:
+        if status.restarted:
             self._order.restarted()
-        if note.own_states:
-            self._cursor.note_worker_state(replica, note.own_states)
-        is_short = ended and self._order.repeats == BY_LENGTH and note.samples < self._check.length
-        if self._aside and (note.may_split or is_short):
+        if status.own_states:
+            self._cursor.record_worker_state(replica, status.own_states)
+        is_short = (
+            ended and self._order.repeats == BY_LENGTH and status.samples < self._check.length
+        )
+        if self._aside and (status.may_split or is_short):
             self._turns += self._aside
             self._aside = []
             self._order.set_aside(None)
         if not ended:
             self._turns.append(replica)
-            self._check.watch(replica, note.fingerprints)
+            self._check.watch(replica, status.fingerprints)
 
     def _decide(self) -> bool:
         verdict = self._check.verdict(self._answers[0], self._answers[1], self._batch_bytes)
@@ -155,11 +157,11 @@ class OneReplica(Dispatch):
         assert isinstance(cursor.order, StreamOrder)
         self._order = cursor.order
 
-    def first_task(self, note: Callable[[], Note]) -> Task | None:
-        """The task that opens the stream, once. From then on, `note` gives its place."""
+    def first_task(self, status: Callable[[], ReplicaStatus]) -> Task | None:
+        """The task that opens the stream, once. From then on, `status` gives its place."""
         if self._order.taken:
             return None
-        self._order.follow(note)
+        self._order.follow(status)
         return self._order.take_from(0)
 
     def end(self) -> list[Any]:

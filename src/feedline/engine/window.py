@@ -67,10 +67,10 @@ class Window:
     that the loop needs next is never held back behind one that it needs later.
     """
 
-    def __init__(self, limit_bytes: int, blind_batches: int) -> None:
+    def __init__(self, limit_bytes: int, initial_batches: int) -> None:
         self._limit_bytes = limit_bytes
         #: How many batches may be in flight before the size of one is known.
-        self._blind_batches = blind_batches
+        self._initial_batches = initial_batches
         self.estimate = Estimate()
         self._held: deque[Assignment] = deque()
         self._inboxes: defaultdict[int, Inbox] = defaultdict(Inbox)
@@ -94,7 +94,9 @@ class Window:
     def room(self, pool_is_full: bool = False) -> int:
         """How many more batches fit; one at least when none is in flight."""
         in_flight, estimate = self.in_flight, self.estimate
-        fit = self._limit_bytes / max(estimate.bytes, 1) if estimate.known else self._blind_batches
+        fit = (
+            self._limit_bytes / max(estimate.bytes, 1) if estimate.known else self._initial_batches
+        )
         if not in_flight:
             return max(1, int(fit))
         return 0 if pool_is_full else int(fit) - in_flight

@@ -12,7 +12,7 @@ from feedline.batch.result import Cost, Failure, Raw
 from feedline.batch.task import Task, describe
 from feedline.fetch.recipe import Recipe
 
-# The cells of `Fetcher.held`. In a worker they are shared, so that the trainer can name the
+# The cells of `Fetcher.cells`. In a worker they are shared, so that the trainer can name the
 # sample after a crash, and can ask the worker to stop.
 BATCH, ROW, STOP = range(3)
 NO_ROW = -1
@@ -27,8 +27,6 @@ class Sink:
 
     def __init__(self) -> None:
         self.outcomes: list[Any] = []
-        #: How many outcomes have left for good, and are no longer in the list.
-        self.sent = 0
 
     def add(self, outcome: Any) -> bool:
         """Returns whether to go on with the task."""
@@ -39,15 +37,13 @@ class Sink:
 class Fetcher:
     """Turns tasks into outcomes: a batch or a `Failure` each. A worker's batch may be `Raw`."""
 
-    #: Whether batches may be loaded in the training process before the loop asks for them.
-    may_load_ahead = False
     #: Whether batches can be made in pieces, by several workers.
     divisible = False
 
     def __init__(self, in_worker: bool) -> None:
         self.in_worker = in_worker
         self.allocate: Allocate = np.empty
-        self.held: Any = [0, NO_ROW, 0]
+        self.cells: Any = [0, NO_ROW, 0]
         self.cost = Cost()
         self.collator = Collator(tensors=not in_worker)
         #: What the trainer needs to know besides each outcome, if anything.
@@ -60,6 +56,14 @@ class Fetcher:
         """Add to this cost from now on."""
         self.cost = cost
 
+    def allocate_with(self, allocate: Allocate) -> None:
+        """Take batches' memory from this function from now on."""
+        self.allocate = allocate
+
+    def show_progress_in(self, cells: Any) -> None:
+        """Keep the numbers of the current batch and row in these cells, which others can read."""
+        self.cells = cells
+
     def take_notes(self) -> list[Any]:
         notes, self.notes = self.notes, []
         return notes
@@ -69,7 +73,7 @@ class Fetcher:
 
 
 class RecipeFetcher(Fetcher):
-    """What loading a map dataset and a stream have in common."""
+    """A fetcher that has started, and so has a recipe. It collates for its subclasses."""
 
     def __init__(self, recipe: Recipe, worker_id: int | None) -> None:
         super().__init__(in_worker=worker_id is not None)
@@ -79,7 +83,7 @@ class RecipeFetcher(Fetcher):
 
     def follow(self, task: Task) -> bool:
         """Bring the dataset to the task's epoch. Returns whether it may have changed."""
-        return self.recipe.follower.follow(task.epoch_calls) if self.in_worker else True
+        return self.recipe.replayer.follow(task.epoch_calls) if self.in_worker else True
 
     def collate(self, samples: Any, keys: Any) -> Any:
         collator = self.collator

@@ -12,18 +12,18 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.batch.collate import RowPlacer, to_tensors
-from feedline.batch.result import Cost, Failure, Raw, Skipped
+from feedline.batch.result import Cost, Failure, Skipped
 from feedline.batch.task import Task, describe, name_sample
+from feedline.fetch.fast_paths import FastPaths, fast_paths_of
 from feedline.fetch.fetcher import BATCH, NO_ROW, ROW, STOP, RecipeFetcher, Sink, Stopped
-from feedline.fetch.reading import Reading, reading_of
 from feedline.fetch.recipe import Recipe
 from feedline.fetch.substitutes import candidates
-from feedline.plan import own_state
-from feedline.protocol import BatchContext, Indices, reader
+from feedline.plan import user_state
+from feedline.protocol import BatchContext, Indices, active_loader
 from feedline.sources.containers import checked_indices, without_subsets
 
 # For faster samples, timing and placing each one would cost more than a few percent.
-_CAREFUL_SAMPLE_S = 30e-6
+_TIMED_SAMPLE_S = 30e-6
 _PLAIN = BatchContext()
 
 
@@ -54,19 +54,22 @@ def _declining_on_error(read: Callable[[Indices, BatchContext], Any]) -> Callabl
 
 
 class MapFetcher(RecipeFetcher):
-    """`load_task` seeds as the seeder demands. If `may_defer`, `prepare` and `load` will do."""
+    """Reads and collates a map dataset's batches.
 
-    def __init__(self, recipe: Recipe, worker_id: int | None, reading: Reading | None) -> None:
+    `load_task` does all. If `needs_no_seeding`, the trainer may call `prepare` and `load` instead.
+    """
+
+    def __init__(self, recipe: Recipe, worker_id: int | None, fast_paths: FastPaths | None) -> None:
         super().__init__(recipe, worker_id)
-        self._adopt(reading or reading_of(recipe))
-        self._careful, self._seeds_samples = True, False
+        self._adopt(fast_paths or fast_paths_of(recipe))
+        self._times_each_sample, self._seeds_samples = True, False
         self._epoch: int | None = None
         self._position = self._calls_followed = 0
-        self._stateful_parts = own_state.stateful_parts(recipe.dataset)
+        self._stateful_parts = user_state.stateful_parts(recipe.dataset)
 
-    def _adopt(self, reading: Reading) -> None:
-        self.reading, self._source = reading, reading.source
-        self.batch_transform, self.divisible = reading.batch_transform, reading.divisible
+    def _adopt(self, fast_paths: FastPaths) -> None:
+        self.fast_paths, self._source = fast_paths, fast_paths.source
+        self.batch_transform, self.divisible = fast_paths.batch_transform, fast_paths.divisible
         self._read_batch: Callable[[Indices, BatchContext], Any] | None = None
         if self._source is not None and self.default_collation:
             read = self._source.read_batch
@@ -75,15 +78,16 @@ class MapFetcher(RecipeFetcher):
     def count_into(self, cost: Cost) -> None:
         self.cost = cost
         if cost.samples:  # Earlier epochs have shown how long a sample takes.
-            self._careful = cost.fetch_s > _CAREFUL_SAMPLE_S * cost.samples
+            self._times_each_sample = cost.fetch_s > _TIMED_SAMPLE_S * cost.samples
 
     @property
-    def may_defer(self) -> bool:
+    def needs_no_seeding(self) -> bool:
         is_plain = self.recipe.threads == 1 and not self.recipe.skip_errors
-        return is_plain and (self.reading.pure or not self.recipe.seeder.is_per_sample)
+        return is_plain and (self.fast_paths.pure or not self.recipe.seeder.is_per_sample)
 
     @property
-    def may_load_ahead(self) -> bool:  # type: ignore[override]
+    def may_load_ahead(self) -> bool:
+        """Whether the training process may load batches before the loop asks for them."""
         # A `collate_fn` may fill one buffer again and again, and a state must not run ahead.
         return self.recipe.seeder.is_per_sample and self.divisible and not self._stateful_parts
 
@@ -93,7 +97,7 @@ class MapFetcher(RecipeFetcher):
         changed = self.follow(task) and (self.in_worker or self._epoch is not None)
         self._epoch, self._calls_followed = task.epoch, len(task.epoch_calls)
         if changed:
-            self._adopt(reading_of(self.recipe))
+            self._adopt(fast_paths_of(self.recipe))
         seeder = self.recipe.seeder
         seeder.enter(task.epoch, changed, pure=self._source is not None and self._source.pure)
         self._seeds_samples = seeder.seeds_samples
@@ -125,35 +129,34 @@ class MapFetcher(RecipeFetcher):
             for _ in task.numbers:
                 sink.add(Failure(error, "beginning an epoch"))
             return
-        seeder = self.recipe.seeder
-
-        def load_all() -> None:
-            for number, (keys, position) in enumerate(zip(batches, task.positions, strict=True)):
-                self.held[BATCH] = number
-                outcome = self.load(keys, position)
-                if (fault := seeder.fault) is not None:
-                    outcome = Failure(RuntimeError(fault), "seeding", fetching=True)
-                if not sink.add(outcome):
-                    break
-
-        if self.reading.pure:
-            load_all()
-        else:
-            seeder.loading(load_all)
-        self._report()
-
-    def _report(self) -> None:
-        self.cost.remarks += self.recipe.seeder.take_remarks()
+        self._load_batches(batches, sink)
+        self.cost.log_lines += self.recipe.seeder.take_log_lines()
         if self.in_worker and self.recipe.reports_state:
-            states = list(map(own_state.as_it_is, self._stateful_parts))
+            states = list(map(user_state.as_it_is, self._stateful_parts))
             self.notes.append((self.worker_id, states))
 
+    def _load_batches(self, batches: Any, sink: Sink) -> None:
+        def load_all() -> None:
+            for number, batch in enumerate(zip(batches, self._task.positions, strict=True)):
+                self.cells[BATCH] = number
+                if not sink.add(self._unless_badly_seeded(self.load(*batch))):
+                    break
+
+        if self.fast_paths.pure:
+            load_all()
+        else:
+            self.recipe.seeder.loading(load_all)
+
+    def _unless_badly_seeded(self, outcome: Any) -> Any:
+        fault = self.recipe.seeder.fault
+        return outcome if fault is None else Failure(RuntimeError(fault), "seeding", fetching=True)
+
     def load(self, keys: Any, position: int) -> Any:
-        return reader.call(self.batch_transform, self._load, keys, position)
+        return active_loader.call(self.batch_transform, self._load, keys, position)
 
     def _load(self, keys: Any, position: int) -> Any:
         self._position = position
-        self.held[ROW] = NO_ROW
+        self.cells[ROW] = NO_ROW
         cost = self.cost
         cost.batches += 1
         start = perf_counter()
@@ -170,13 +173,13 @@ class MapFetcher(RecipeFetcher):
             else:
                 samples, count = self._read_each([keys])[0], 1
         except Exception as error:
-            sample = name_sample(keys, self.held[ROW], self.recipe.batched)
+            sample = name_sample(keys, self.cells[ROW], self.recipe.batched)
             return Failure(error, f"loading {sample}", fetching=True)
         fetched = perf_counter()
         cost.samples += count
         cost.fetch_s += fetched - start
-        self._careful = fetched - start > _CAREFUL_SAMPLE_S * count
-        self.held[ROW] = NO_ROW
+        self._times_each_sample = fetched - start > _TIMED_SAMPLE_S * count
+        self.cells[ROW] = NO_ROW
         self._seed_batch(keys, "collate")
         outcome = self.collate(samples, keys)
         cost.collate_s += perf_counter() - fetched
@@ -208,7 +211,7 @@ class MapFetcher(RecipeFetcher):
 
     def _finish_raw(self, raw: Any, keys: Any) -> Any:
         if not self.batch_transform:
-            return Raw(raw) if self.in_worker else to_tensors(raw)
+            return self.finish(raw)
         start = perf_counter()
         self._seed_batch(keys, "collate")
         try:
@@ -220,39 +223,44 @@ class MapFetcher(RecipeFetcher):
 
     def each_row(self, keys: list[Any]) -> Iterator[int]:
         """Make each sample the current one in turn: seeded, timed, and named if it fails."""
-        held, cost = self.held, self.cost
+        cells, cost = self.cells, self.cost
         for row, key in enumerate(keys):
-            if held[STOP]:
+            if cells[STOP]:
                 raise Stopped
-            held[ROW] = row
+            cells[ROW] = row
             self._seed_sample(self._position + row * self._task.stride, key)
             start = perf_counter()
             yield row
-            cost.note_sample(perf_counter() - start, key)
-        held[ROW] = NO_ROW
+            cost.record_sample(perf_counter() - start, key)
+        cells[ROW] = NO_ROW
 
     def row_seeds(self, indices: Indices) -> NDArray[np.uint64] | None:
         positions = self._position + np.arange(len(indices)) * self._task.stride
-        return self.recipe.seeder.sample_keys(positions, indices)
+        return self.recipe.seeder.sample_seeds(positions, indices)
 
     def _read_samples(self, keys: Any) -> Any:
         recipe = self.recipe
-        if self.reading.getitems:
+        if self.fast_paths.getitems:
             return self._call_getitems(keys)
         if self._source is not None and type(keys) is np.ndarray:
             samples = None if recipe.skip_errors else self._source.read_samples(keys)
             return self._read_each(keys.tolist(), samples)
-        if self._careful or self._seeds_samples or recipe.skip_errors or type(keys) is not list:
+        if (
+            self._times_each_sample
+            or self._seeds_samples
+            or recipe.skip_errors
+            or type(keys) is not list
+        ):
             return self._read_each(list(keys))
         dataset, keys = without_subsets(recipe.dataset, keys)
-        held = self.held
+        cells = self.cells
         if self.in_worker:
-            return [dataset[key] for held[ROW], key in enumerate(keys)]
+            return [dataset[key] for cells[ROW], key in enumerate(keys)]
         remaining = iter(keys)
         try:
             return [dataset[key] for key in remaining]
         except Exception:
-            held[ROW] = len(keys) - operator.length_hint(remaining) - 1
+            cells[ROW] = len(keys) - operator.length_hint(remaining) - 1
             raise
 
     def _read_each(self, keys: list[Any], samples: Iterator[Any] | None = None) -> list[Any]:

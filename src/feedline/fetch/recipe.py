@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 
 from feedline.batch.collate import default_collate_is_stock
-from feedline.plan import own_state
-from feedline.plan.listeners import Follower
+from feedline.plan import user_state
+from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.randomness.seeder import Seeder
 
 
@@ -25,7 +25,7 @@ class Recipe:
     batched: bool
     drop_last: bool
     seeder: Seeder
-    follower: Follower
+    replayer: SetEpochReplayer
     #: The first epoch that they serve.
     epoch: int
     #: By worker, the dataset's own states to go on from.
@@ -45,7 +45,7 @@ class Recipe:
     @property
     def has_stateful_stream(self) -> bool:
         is_stream = isinstance(self.dataset, IterableDataset)
-        return is_stream and bool(own_state.stateful_parts(self.dataset))
+        return is_stream and bool(user_state.stateful_parts(self.dataset))
 
     @property
     def collates_by_default(self) -> bool:

@@ -14,25 +14,25 @@ from torch.utils.data import IterableDataset
 
 from feedline.batch.result import Failure
 from feedline.batch.task import Task
+from feedline.fetch.fast_paths import FastPaths
 from feedline.fetch.fetcher import Fetcher, RecipeFetcher, Sink
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.reading import Reading
 from feedline.fetch.recipe import Recipe
 from feedline.fetch.stream_fetcher import StreamFetcher
 from feedline.fetch.threaded_fetcher import ThreadedFetcher
-from feedline.plan import own_state
+from feedline.plan import user_state
 from feedline.system import thread_pools, torch_private
 
 
 def make_fetcher(
     recipe: Recipe,
     worker_id: int | None = None,
-    reading: Reading | None = None,
+    fast_paths: FastPaths | None = None,
     info_reads: set[str] | None = None,
 ) -> RecipeFetcher:
     if isinstance(recipe.dataset, IterableDataset):
         return StreamFetcher(recipe, worker_id, {"id"} if info_reads is None else info_reads)
-    return (ThreadedFetcher if recipe.threads > 1 else MapFetcher)(recipe, worker_id, reading)
+    return (ThreadedFetcher if recipe.threads > 1 else MapFetcher)(recipe, worker_id, fast_paths)
 
 
 def _seed_torch(seed: int) -> None:
@@ -86,9 +86,9 @@ def start_fetcher(get_recipe: Callable[[], Recipe], worker_id: int, num_workers:
         info_reads = _start_as_torch_does(recipe, worker_id, num_workers)
         step = "restoring the dataset's state"
         if states := recipe.worker_states.get(worker_id):
-            for part, state in zip(own_state.stateful_parts(recipe.dataset), states, strict=False):
-                own_state.put_as_it_was(part, state)
-            recipe.follower.repeat_last_calls()  # Such a state may hold the epoch before.
+            for part, state in zip(user_state.stateful_parts(recipe.dataset), states, strict=False):
+                user_state.put_as_it_was(part, state)
+            recipe.replayer.repeat_last_calls()  # Such a state may hold the epoch before.
         step = "examining the dataset"
         fetcher = make_fetcher(recipe, worker_id, info_reads=info_reads)
     except Exception as error:

@@ -5,22 +5,25 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any
 
-from feedline import protocol
 from feedline.batch.fingerprint import COMPARED_SAMPLES, fingerprint
 from feedline.batch.result import Failure
 from feedline.batch.task import Task
 from feedline.fetch.fetcher import RecipeFetcher, Sink
 from feedline.fetch.recipe import Recipe
-from feedline.plan import own_state
+from feedline.plan import user_state
 from feedline.plan.reader import Reader
-from feedline.plan.stream_order import End, Note, Place
+from feedline.plan.stream_order import End, Place, ReplicaStatus
+from feedline.protocol import active_loader
 
 # Of a stream that may be split, so many samples are compared all the same, to warn of repeats.
 _SAMPLES_COMPARED_ANYWAY = 16
 
 
 class StreamFetcher(RecipeFetcher):
-    """`info_reads` holds the fields of `get_worker_info()` that the user's code has read."""
+    """Reads one replica of a stream, a batch for each task.
+
+    `info_reads` holds the fields of `get_worker_info()` that the user's code has read.
+    """
 
     def __init__(self, recipe: Recipe, worker_id: int | None, info_reads: set[str]) -> None:
         super().__init__(recipe, worker_id)
@@ -34,21 +37,19 @@ class StreamFetcher(RecipeFetcher):
     def load_task(self, task: Task, sink: Sink) -> None:
         self._fingerprints: tuple[int, ...] = ()
         outcome = self.answer(task if task.keys[0] is not None else None)
-        self.notes.append(self._note_for_trainer(has_ended=outcome is End))
+        self.notes.append(self._status_for_trainer(has_ended=outcome is End))
         self._has_restarted = False
         sink.add(outcome)
 
-    def answer(self, opening: Task | None) -> Any:
-        """The next batch, or `End`. `opening` is an epoch's first task, which has its place."""
-        if self._seeder.is_per_sample:
-            return self._seeder.streaming(lambda: protocol.reader.call(None, self._answer, opening))
-        return protocol.reader.call(None, self._answer, opening)
+    def answer(self, first_task: Task | None) -> Any:
+        """The next batch, or `End`. An epoch's `first_task` has the place to begin at."""
+        return self._seeder.streaming(lambda: active_loader.call(None, self._answer, first_task))
 
-    def _answer(self, opening: Task | None) -> Any:
+    def _answer(self, first_task: Task | None) -> Any:
         cost, start = self.cost, perf_counter() - self.cost.collate_s
         try:
-            if opening is not None:
-                self._open(opening, opening.keys[0])
+            if first_task is not None:
+                self._open(first_task, first_task.keys[0])
             if (reader := self._reader) is None or reader.ended:
                 return End
             outcome = reader.read()
@@ -63,7 +64,7 @@ class StreamFetcher(RecipeFetcher):
 
     @property
     def _batch_number(self) -> int:
-        return self._opening.items // self._size - 1
+        return self._latest_reader.items // self._size - 1
 
     def _open(self, task: Task, place: Place) -> None:
         """Call `iter` on the stream, and go to the place."""
@@ -72,8 +73,8 @@ class StreamFetcher(RecipeFetcher):
         self._draws = self.recipe.seeder.stream_draws(
             task.epoch, self._replica, self._size, place.draws
         )
-        reader = Reader(self.recipe.dataset, self._size, self._draws, self._use, keys=False)
-        self._opening = reader
+        reader = Reader(self.recipe.dataset, self._size, self._draws, self._use, gives_keys=False)
+        self._latest_reader = reader
         if not place.mark.items:
             reader.begin()
         self._has_restarted = bool(place.mark.items) and not reader.seek(place.mark)
@@ -81,7 +82,7 @@ class StreamFetcher(RecipeFetcher):
 
     def _use(self, samples: list[Any]) -> Any:
         """The batch of these samples. In a replay, a `collate_fn` runs only since it may draw."""
-        reader, start = self._opening, perf_counter()
+        reader, start = self._latest_reader, perf_counter()
         first = reader.items - self._size
         self._samples = first + len(samples)
         if not samples or (len(samples) < self._size and self.recipe.drop_last):
@@ -100,26 +101,28 @@ class StreamFetcher(RecipeFetcher):
         cost.collate_s += perf_counter() - start
         return outcome
 
-    def note(self) -> Note:
+    def status(self) -> ReplicaStatus:
         """The place after the last batch."""
         if (reader := self._reader) is None:
-            return Note()
+            return ReplicaStatus()
         mark = self._mark if reader.is_stateful else reader.mark()
-        return Note(mark, self._draws.saved(), self._samples, restarted=self._has_restarted)
-
-    def _note_for_trainer(self, has_ended: bool) -> Note:
-        note, parts = (
-            self.note(),
-            own_state.stateful_parts(self.recipe.dataset) if has_ended else [],
+        return ReplicaStatus(
+            mark, self._draws.saved(), self._samples, restarted=self._has_restarted
         )
-        is_new, self._sent_draws = note.draws is not self._sent_draws, note.draws
-        return note._replace(
-            mark=None if has_ended else note.mark,
-            draws=note.draws if is_new else None,
+
+    def _status_for_trainer(self, has_ended: bool) -> ReplicaStatus:
+        status, parts = (
+            self.status(),
+            user_state.stateful_parts(self.recipe.dataset) if has_ended else [],
+        )
+        is_new, self._sent_draws = status.draws is not self._sent_draws, status.draws
+        return status._replace(
+            mark=None if has_ended else status.mark,
+            draws=status.draws if is_new else None,
             fingerprints=self._fingerprints,
             may_split=self._reader is None or bool(self._info_reads),
             drew=bool(self._fingerprints) and self._draws.drew,
-            own_states=list(map(own_state.as_it_is, parts)),
+            own_states=list(map(user_state.as_it_is, parts)),
         )
 
     def close(self) -> None:

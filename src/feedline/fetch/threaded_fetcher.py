@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from feedline.batch.collate import concatenate, map_columns
 from feedline.batch.result import Failure
-from feedline.batch.task import Task, describe
+from feedline.batch.task import describe
+from feedline.fetch.fast_paths import FastPaths
 from feedline.fetch.fetcher import Sink
 from feedline.fetch.map_fetcher import MapFetcher
-from feedline.fetch.reading import Reading
 from feedline.fetch.recipe import Recipe
-from feedline.protocol import BatchContext, Indices, reader
+from feedline.protocol import BatchContext, Indices, active_loader
 from feedline.randomness.generators import Generators, global_handles, handles_of
 from feedline.randomness.sample_rng import current, seeding_new_generators
 from feedline.randomness.seeder import Seeder
@@ -43,30 +43,30 @@ class _PartContext(BatchContext):
         for row, place in enumerate(
             zip(self._positions.tolist(), self._indices.tolist(), strict=True)
         ):
-            current.enter(self._seeder.sample_key(*place))
+            current.enter(self._seeder.sample_seed(*place))
             yield row
 
     def seeds(self) -> NDArray[np.uint64] | None:
-        return self._seeder.sample_keys(self._positions, self._indices)
+        return self._seeder.sample_seeds(self._positions, self._indices)
 
 
 class ThreadedFetcher(MapFetcher):
     """Fetches a whole task at once, then collates it, so that a collation's draws stand apart."""
 
-    def __init__(self, recipe: Recipe, worker_id: int | None, reading: Reading | None) -> None:
-        super().__init__(recipe, worker_id, reading)
+    def __init__(self, recipe: Recipe, worker_id: int | None, fast_paths: FastPaths | None) -> None:
+        super().__init__(recipe, worker_id, fast_paths)
         self._threads = ThreadPoolExecutor(recipe.threads, "feedline-fetch")
         self._row_s = math.inf
 
     def _seed_sample(self, position: int, key: Any) -> None:
-        current.enter(self.recipe.seeder.sample_key(position, key))
+        current.enter(self.recipe.seeder.sample_seed(position, key))
 
     def _submit(self, read: Any, *arguments: Any) -> Future[Any]:
-        return self._threads.submit(reader.call, self.batch_transform, read, *arguments)
+        return self._threads.submit(active_loader.call, self.batch_transform, read, *arguments)
 
     def _fetch(self, keys: list[Any], row: int, first: int) -> Any:
         self._seed_sample(first + row * self._task.stride, keys[row])
-        if self.reading.getitems:
+        if self.fast_paths.getitems:
             return self.recipe.dataset.__getitems__(keys[row])
         return self._read(self.recipe.dataset.__getitem__, keys, row, first)
 
@@ -92,19 +92,19 @@ class ThreadedFetcher(MapFetcher):
         wait([future for futures in pending for future in futures])
         return list(map(_joined, pending))
 
-    def load_task(self, task: Task, sink: Sink) -> None:
-        seeding_new_generators(lambda: self._load_task(task, sink), python_too=True)
+    def _load_batches(self, batches: Any, sink: Sink) -> None:
+        seeding_new_generators(lambda: self._load_in_threads(batches, sink), python_too=True)
 
-    def _load_task(self, task: Task, sink: Sink) -> None:
-        batches, seeder, start = self.prepare(task), self.recipe.seeder, perf_counter()
+    def _load_in_threads(self, batches: Any, sink: Sink) -> None:
+        task, seeder, start = self._task, self.recipe.seeder, perf_counter()
         own = handles_of(found.generator for found in seeder.search.found)
         generators = Generators(global_handles() + own)
         before = generators.fingerprint()
         raws = self._read_whole(batches, task.positions)
         batches = [
-            k.tolist() if self.reading.source and type(k) is np.ndarray else k for k in batches
+            k.tolist() if self.fast_paths.source and type(k) is np.ndarray else k for k in batches
         ]
-        whole = self.reading.getitems or not self.recipe.batched
+        whole = self.fast_paths.getitems or not self.recipe.batched
         calls = [[keys] if whole else list(keys) for keys in batches]
         pending = [
             [self._submit(self._fetch, keys, row, first) for row in range(len(keys))]
@@ -115,6 +115,7 @@ class ThreadedFetcher(MapFetcher):
         wait([future for futures in pending for future in futures])
         drew, fetched, cost = generators.fingerprint() != before, perf_counter(), self.cost
         cost.fetch_s += fetched - start
+        collate_before_s = cost.collate_s
 
         def collate_all() -> None:
             for keys, called, futures, raw, self._position in zip(
@@ -125,13 +126,12 @@ class ThreadedFetcher(MapFetcher):
                 if drew:
                     sink.add(Failure(RuntimeError(_SHARED_GENERATOR), "loading in threads", True))
                 elif raw is not None:
-                    sink.add(self._finish_raw(raw, keys))
+                    sink.add(self._unless_badly_seeded(self._finish_raw(raw, keys)))
                 else:
-                    sink.add(self._outcome(keys, called, futures, whole))
+                    sink.add(self._unless_badly_seeded(self._outcome(keys, called, futures, whole)))
 
         seeder.loading(collate_all)
-        cost.collate_s = perf_counter() - fetched
-        self._report()
+        cost.collate_s = collate_before_s + perf_counter() - fetched
 
     def _outcome(
         self, keys: Any, called: list[Any], futures: list[Future[Any]], whole: bool

@@ -50,5 +50,5 @@ def _iterate(call: Call, self: Any) -> Any:
 
 def _set_epoch(call: Call, dataloader: Any) -> None:
     """Leave out the loader's own sampler: telling it would make a loop of peeks repeat a batch."""
-    if not driver_of(dataloader).has_own_sampler:
+    if not driver_of(dataloader).has_loader_sampler:
         call()

@@ -9,10 +9,10 @@ from typing import Any
 from feedline.options import Config
 from feedline.plan import carried, samplers
 from feedline.plan.agreement import Agreement
-from feedline.plan.announcer import Announcer
 from feedline.plan.mode import Mode
 from feedline.plan.progress import Cursor, Progress
 from feedline.plan.reader import report_restart
+from feedline.plan.set_epoch.caller import SetEpochCaller
 
 # The ranks compare their epochs after 1, 16, 256... batches, since each time has a price.
 _CHECK_GROWTH = 16
@@ -31,20 +31,20 @@ class Bookkeeper:
         mode: Mode,
         progress: Progress,
         cursor: Cursor,
-        announcer: Announcer,
+        caller: SetEpochCaller,
         agreement: Agreement,
     ) -> None:
         self._config, self._mode, self._agreement = config, mode, agreement
-        self.progress, self.cursor, self.announcer = progress, cursor, announcer
+        self.progress, self.cursor, self.caller = progress, cursor, caller
         self.next_check, self._has_reported = 1, False
 
     def check_in(self, at_the_end: bool = False) -> None:
         """Count the epoch, unless it may yet be a peek, and compare it with the other ranks'."""
         cursor = self.cursor
-        if not (cursor.delivered or cursor.goes_on or at_the_end):
+        if not (cursor.delivered or cursor.is_resumable or at_the_end):
             return
         if not cursor.is_counted:
-            self.announcer.count()
+            self.caller.count()
         self.progress.count(cursor)
         if cursor.delivered >= self.next_check:
             batches, self.next_check = self.next_check, self.next_check * _CHECK_GROWTH
@@ -54,21 +54,20 @@ class Bookkeeper:
     @property
     def is_watching(self) -> bool:
         """Whether we have called `set_epoch` for this epoch, so that loading needs `watching`."""
-        return self.announcer.is_watching
+        return self.caller.is_watching
 
     @contextlib.contextmanager
     def watching(self, reads_originals: bool) -> Iterator[None]:
         """Around loading: another loader may have set the same objects to its epoch."""
-        self.announcer.before_loading(self.progress.fixed, reads_originals)
-        with self.announcer.loading():
+        self.caller.before_loading(self.progress.fixed, reads_originals)
+        with self.caller.loading():
             yield
 
     def report_restart(self) -> None:
         """Warn, once, if a resumed epoch had to begin again."""
         if self.cursor.order.has_restarted and not self._has_reported:
-            self._has_reported, config = True, self._config
-            iterable = config.dataset if config.is_stream else config.batching[0]
-            report_restart(iterable, may_restart="rank" not in self.cursor.start.saved)
+            self._has_reported = True
+            report_restart(self._config.iterable, self.cursor.start.may_restart)
 
     def _claim(self) -> dict[str, Any] | None:
         """What decides the order that the ranks split, if they split one."""
@@ -78,9 +77,9 @@ class Bookkeeper:
             return None
         if samplers.is_plain_sequence(chain[-1]) or getattr(chain[-1], "shuffle", True) is False:
             return {"position": order.start}
-        listener = self.announcer.sampler
-        if listener is not None and listener.history.is_theirs and not config.options.shard:
-            return {"position": order.start, "sampler's epoch": self.announcer.users_epoch}
+        target = self.caller.sampler
+        if target is not None and target.history.user_calls_it and not config.options.shard:
+            return {"position": order.start, "sampler's epoch": self.caller.users_epoch}
         claim = {
             "epoch": start.epoch,
             "position": order.start,
@@ -96,18 +95,18 @@ class Bookkeeper:
         if cursor.is_left:
             return False
         is_peek = self.progress.leave(cursor)
-        self.announcer.end()
+        self.caller.end()
         cursor.order.close()
         if not puts_back:
             return False
-        is_unused = cursor.goes_on and not cursor.delivered
+        is_unused = cursor.is_resumable and not cursor.delivered
         undoes = self._mode.undoes_reading_ahead
         if (is_unused or (is_peek and undoes)) and not cursor.start.is_mid_epoch:
-            with self.announcer.loading():
+            with self.caller.loading():
                 carried.restore(config, self._mode, cursor.before)
             return True
         if undoes and self.progress.latest is cursor and not cursor.is_finished:
             # A sampler that goes on from where it was must not skip what was only read ahead.
-            with self.announcer.loading():
+            with self.caller.loading():
                 cursor.order.put_back(cursor.delivered)
         return False

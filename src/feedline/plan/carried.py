@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.options import Config
-from feedline.plan import own_state
+from feedline.plan import user_state
 from feedline.plan.mode import Mode
 from feedline.plan.progress import Cursor
 from feedline.randomness.generators import Generators, handles_of, states_from_text, states_to_text
@@ -19,7 +19,7 @@ def _generators(mode: Mode) -> Generators:
 
 
 def datasets(config: Config) -> list[Any]:
-    return [own_state.as_it_is(part) for part in own_state.stateful_parts(config.dataset)]
+    return [user_state.as_it_is(part) for part in user_state.stateful_parts(config.dataset)]
 
 
 def capture(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def capture(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
     carried: dict[str, Any] = {"datasets": datasets(config)}
     if (generators := _generators(mode)).handles:
         carried["generators"] = states_to_text(generators.save())
-    carried["sampler"] = own_state.as_it_is(config.batching[0])
+    carried["sampler"] = user_state.as_it_is(config.key_sampler)
     if last is not None and last.keeps_workers:
         carried["workers"] = [list(pair) for pair in last.worker_states.items()]
     return {name: value for name, value in carried.items() if value}
@@ -35,18 +35,18 @@ def capture(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
 
 def for_mid_epoch(config: Config, before: Mapping[str, Any]) -> dict[str, Any]:
     """The part of `before` that a replay starts from. The order saves what it iterates over."""
-    is_in_the_order = own_state.is_stateful(config.dataset) and not config.workers
+    is_in_the_order = user_state.is_stateful(config.dataset) and not config.workers
     names = ["generators"] + ["datasets"] * (config.is_stream and not is_in_the_order)
     return {name: before[name] for name in names if name in before}
 
 
-def after_running_out(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
+def after_exhaustion(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
     """`capture` for a state on an epoch's last batch, before the sampler is asked for another."""
-    if last is None or not last.is_finished or last.order.runs_out_after > last.order.taken:
+    if last is None or not last.is_finished or last.order.exhausts_after > last.order.taken:
         return capture(config, mode, last)
 
     def later() -> dict[str, Any]:
-        last.order.running_out()
+        last.order.draw_on_exhaustion()
         return capture(config, mode, last)
 
     return _generators(mode).preserving(later)
@@ -54,9 +54,9 @@ def after_running_out(config: Config, mode: Mode, last: Cursor | None) -> dict[s
 
 def restore(config: Config, mode: Mode, carried: Mapping[str, Any]) -> None:
     if "sampler" in carried:
-        own_state.put_as_it_was(config.batching[0], carried["sampler"])
-    parts = own_state.stateful_parts(config.dataset)
+        user_state.put_as_it_was(config.key_sampler, carried["sampler"])
+    parts = user_state.stateful_parts(config.dataset)
     for part, saved in zip(parts, carried.get("datasets", ()), strict=False):
-        own_state.put_as_it_was(part, saved)
+        user_state.put_as_it_was(part, saved)
     if "generators" in carried:
         _generators(mode).restore(states_from_text(carried["generators"]))

@@ -8,9 +8,9 @@ from typing import Any
 from feedline.batch.fingerprint import fingerprint
 from feedline.options import Config
 from feedline.plan import carried, samplers
-from feedline.plan.announcer import Announcer
 from feedline.plan.mode import Mode
 from feedline.plan.progress import Cursor, Progress, Start
+from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.system import ranks
 
 VERSION = 2
@@ -20,7 +20,7 @@ def identity(config: Config) -> dict[str, Any]:
     """What must be the same for a position to mean the same."""
     if config.is_stream:
         return {"dataset_length": None, "batch_size": config.batch_size, "order": "stream"}
-    sampler, batch_size, _ = config.batching
+    sampler, (batch_size, _) = config.key_sampler, config.grouping
     if samplers.is_plain_sequence(sampler):
         order = "sequential"
     elif samplers.is_plain_shuffle(sampler):
@@ -33,9 +33,9 @@ def identity(config: Config) -> dict[str, Any]:
     return {"dataset_length": length, "batch_size": batch_size, "order": order}
 
 
-def save(config: Config, mode: Mode, progress: Progress, announcer: Announcer) -> dict[str, Any]:
+def save(config: Config, mode: Mode, progress: Progress, caller: SetEpochCaller) -> dict[str, Any]:
     """The place after the last delivered batch. Keys whose values are empty are left out."""
-    shown = progress.shown()
+    shown = progress.cursor_to_save()
     cursor = progress.upcoming if shown is None or shown.is_finished else shown
     start = cursor.start if cursor else progress.next_start(redraws=False)
     epoch = start.epoch
@@ -45,9 +45,9 @@ def save(config: Config, mode: Mode, progress: Progress, announcer: Announcer) -
         state = dict(start.saved)
     else:
         last = shown if shown and shown.is_finished else progress.latest
-        left = dict(cursor.before if cursor else carried.after_running_out(config, mode, last))
+        left = dict(cursor.before if cursor else carried.after_exhaustion(config, mode, last))
         workers = left.pop("workers", start.saved.get("workers"))
-        state = {"carried": left, "workers": workers, "set_epoch": announcer.saved()}
+        state = {"carried": left, "workers": workers, "set_epoch": caller.saved()}
         epoch = shown.start.epoch + 1 if shown and not cursor else epoch
     seed = config.options.seed
     if progress.has_begun or shown is not None:  # Otherwise only a peek can have drawn a seed.
@@ -133,7 +133,7 @@ def _check(config: Config, start: Start) -> None:
             f"the state was saved with seed={saved['seed']}, but this loader has seed={seed}. "
             "Pass the saved seed, or none."
         )
-    if config.options.seeded and saved["seed"] is None and start.is_mid_epoch:
+    if config.options.ask_for_seeded_mode and saved["seed"] is None and start.is_mid_epoch:
         raise ValueError(
             "the state was saved in mid-epoch in matching mode, but this loader is in seeded mode, "
             'whose order is another. Finish the epoch without seed=, shard= and num_workers="auto".'

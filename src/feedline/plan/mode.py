@@ -1,17 +1,10 @@
-"""The two modes. All that differs between them is decided here, and nothing else asks which it is.
+"""The two modes, and all that differs between them. docs/architecture.md compares them.
 
-|              | Matching                          | Seeded                                   |
-|--------------|-----------------------------------|------------------------------------------|
-| The shuffle  | torch's, with its draws           | computed from the seed and the epoch     |
-| Seeds        | once for each worker              | for each sample                          |
-| Routing      | batch k goes to worker k mod W    | any worker, or several                   |
-| A death      | is an error                       | the work is redone                       |
-| `set_epoch`  | is the user's to call             | is called for the user                   |
+Other code asks a mode for a part or a property, and never which it is.
 """
 
 from __future__ import annotations
 
-import enum
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +15,7 @@ from torch.utils import data
 from feedline.options import Config
 from feedline.plan import samplers
 from feedline.plan.agreement import Agreement
-from feedline.plan.orders import ComputedOrder, Layout, Lookup, Order
+from feedline.plan.orders import Batching, ComputedOrder, Lookup, Order
 from feedline.plan.permutation import shuffle
 from feedline.plan.progress import Start
 from feedline.plan.seeds import Seeds
@@ -38,38 +31,31 @@ from feedline.randomness.generators import (
 )
 from feedline.randomness.per_sample import SampleSeeder
 from feedline.randomness.per_worker import WorkerSeeder
-from feedline.randomness.search import Memory, Search
+from feedline.randomness.search import Search, SearchCache
 from feedline.randomness.seeder import Seeder
 from feedline.system import ranks
 
 # These draw all that they need when they are first asked, or nothing at all.
-_UNREACTIVE = (
+_SAFE_TO_READ_AHEAD = (
     *(data.SubsetRandomSampler, data.WeightedRandomSampler, data.DistributedSampler),
     *(range, tuple),
 )
-
-
-class Routing(enum.Enum):
-    """Who loads a batch of a map dataset."""
-
-    ROUND_ROBIN = enum.auto()
-    ANY_WORKER = enum.auto()
 
 
 class Mode:
     """What a loader's arguments, or a loaded state, have chosen."""
 
     name: str
-    routing: Routing
     #: Whether the loader's count is the epoch: we call `set_epoch`, and ranks must agree on it.
     counts_epochs: bool
-    #: Whether a task gives the same batches on any worker, so that a dead one's can be redone.
-    retries: bool
-    #: Whether users' objects are put back when it has read further than the loop has come.
+    #: Whether a map dataset's task gives the same batches on any worker. If so, tasks go to a
+    #: shared queue, workers may come and go, and a dead one's tasks are redone.
+    workers_are_interchangeable: bool
+    #: Whether a sampler with a state is rewound over what was read ahead, after a `break` or peek.
     undoes_reading_ahead: bool
 
-    def __init__(self, config: Config, seeds: Seeds, memory: Memory) -> None:
-        self._config, self._seeds, self._memory = config, seeds, memory
+    def __init__(self, config: Config, seeds: Seeds, search_cache: SearchCache) -> None:
+        self._config, self._seeds, self._search_cache = config, seeds, search_cache
 
     @property
     def in_order(self) -> bool:
@@ -82,22 +68,24 @@ class Mode:
     def settle_seed(self, agreement: Agreement) -> None:
         """Before an epoch: draw what is missing, and agree with the other ranks."""
 
-    def epoch_keys(self, are_needed: bool) -> list[int]:
+    def set_epoch_seeds(self, are_needed: bool) -> list[int]:
         """One for each global generator, for the draws of a `set_epoch`."""
-        return self._seeds.keys_of_global_states() if are_needed else []
+        return self._seeds.seeds_of_global_states() if are_needed else []
 
     def carried_generators(self) -> list[Any]:
         """The user's generators that each epoch's order moves on."""
         return []
 
-    def shuffle(self, sampler: Any, layout: Layout, start: Start) -> Order | None:
+    def shuffle(self, sampler: Any, batching: Batching, start: Start) -> Order | None:
         """The order of a plain `RandomSampler`, if there is a quicker way than to run it."""
         raise NotImplementedError
 
     def sampler_draws(self, sampler: Any, start: Start) -> Draws:
+        """The random state under which the sampler runs."""
         raise NotImplementedError
 
     def may_read_ahead(self, sampler: Any) -> bool:
+        """Whether the sampler may be read earlier than torch would read it."""
         raise NotImplementedError
 
     def seeder(self, order: Order, start: Start) -> Seeder:
@@ -109,13 +97,13 @@ class Mode:
         return {}
 
     def _generators_of(self, sampler: Any) -> list[Any]:
-        return [found.generator for found in Search((sampler,), self._memory).found]
+        return [found.generator for found in Search((sampler,), self._search_cache).found]
 
 
 class _TorchShuffle(ComputedOrder):
     """`RandomSampler`'s order and its draws, without a Python int for every index."""
 
-    def __init__(self, sampler: Any, layout: Layout, saved: Mapping[str, Any]) -> None:
+    def __init__(self, sampler: Any, batching: Batching, saved: Mapping[str, Any]) -> None:
         self._own = own = sampler.generator
         handles = [torch_handle(own or torch.default_generator)]
         draws = RecordedDraws([], handles, saved) if own else RecordedDraws(handles, [], saved)
@@ -126,32 +114,32 @@ class _TorchShuffle(ComputedOrder):
             lookup: Lookup = torch.randperm(length, generator=generator, dtype=dtype).numpy().take
             return lookup
 
-        super().__init__(layout, length, permute, draws)
+        super().__init__(batching, length, permute, draws)
 
     def seek(self, state: Mapping[str, Any]) -> None:
         super().seek(state)
         if self._own is not None:
-            self.runs_out_after = (self._length - self.start) // (self.layout.batch_size or 1)
+            self.exhausts_after = (self._length - self.start) // (self.batching.batch_size or 1)
 
-    def running_out(self) -> None:
+    def draw_on_exhaustion(self) -> None:
         self._make_lookup()  # Asked for one index too many, it draws a permutation and drops it.
 
 
 class Matching(Mode):
     """torch's batches, bit for bit."""
 
-    name, routing = "matching", Routing.ROUND_ROBIN
-    counts_epochs = retries = undoes_reading_ahead = False
+    name = "matching"
+    counts_epochs = workers_are_interchangeable = undoes_reading_ahead = False
 
     def carried_generators(self) -> list[Any]:
-        sampler = self._config.batching[0]
+        sampler = self._config.key_sampler
         is_stock = type(sampler).__module__.startswith(("torch.", "builtins"))
         own = [getattr(sampler, "generator", None)] if is_stock else self._generators_of(sampler)
         return [one for one in (self._config.generator, *own) if one is not None]
 
-    def shuffle(self, sampler: Any, layout: Layout, start: Start) -> Order | None:
+    def shuffle(self, sampler: Any, batching: Batching, start: Start) -> Order | None:
         is_torchs = type(sampler) is data.RandomSampler
-        return _TorchShuffle(sampler, layout, start.saved) if is_torchs else None
+        return _TorchShuffle(sampler, batching, start.saved) if is_torchs else None
 
     def sampler_draws(self, sampler: Any, start: Start) -> Draws:
         own = handles_of(self._generators_of(sampler))
@@ -159,7 +147,9 @@ class Matching(Mode):
 
     def may_read_ahead(self, sampler: Any) -> bool:
         kind = type(sampler)
-        return kind in _UNREACTIVE or (kind is data.RandomSampler and sampler.generator is None)
+        return kind in _SAFE_TO_READ_AHEAD or (
+            kind is data.RandomSampler and sampler.generator is None
+        )
 
     def seeder(self, order: Order, start: Start) -> Seeder:
         config, seed = self._config, start.saved.get("base_seed")
@@ -173,8 +163,10 @@ class Matching(Mode):
             order.begin()  # torch asks twice, and an eager sampler draws twice.
         # A stream's replicas may rely on drawing alike. A single kept worker never repeats itself.
         repeats = config.workers > 1 or (config.workers and not config.persistent)
-        mends = bool(repeats) and not (config.is_stream or keeps_repeats(config))
-        return WorkerSeeder(seed, config.dataset, config.collate_fn, self._memory, mends)
+        reseeds_copies = bool(repeats) and not (config.is_stream or keeps_repeats(config))
+        return WorkerSeeder(
+            seed, config.dataset, config.collate_fn, self._search_cache, reseeds_copies
+        )
 
     def saved(self, seeder: Seeder) -> dict[str, Any]:
         return {"base_seed": seeder.seed}
@@ -183,8 +175,8 @@ class Matching(Mode):
 class Seeded(Mode):
     """The same batches for every number of workers, and after every resume."""
 
-    name, routing = "seeded", Routing.ANY_WORKER
-    counts_epochs = retries = undoes_reading_ahead = True
+    name = "seeded"
+    counts_epochs = workers_are_interchangeable = undoes_reading_ahead = True
 
     @property
     def in_order(self) -> bool:
@@ -211,23 +203,23 @@ class Seeded(Mode):
         seed = draw_seed(self._config.generator) if seed is None else seed
         self._seeds.adopt(agreement.seed(seed, options.seed is not None) if options.shard else seed)
 
-    def epoch_keys(self, are_needed: bool) -> list[int]:
+    def set_epoch_seeds(self, are_needed: bool) -> list[int]:
         if self._is_common or ranks.world_size() == 1:
             return [self._settled_seed] * len(global_handles())
-        return super().epoch_keys(are_needed)
+        return super().set_epoch_seeds(are_needed)
 
     def _among_ranks(self, sampler: Any) -> bool:
         """Whether each rank has a sampler of its own, and those may have to agree."""
         several = ranks.world_size() > 1 or samplers.existing_sharding(sampler)
         return bool(several) and not self._config.options.shard
 
-    def shuffle(self, sampler: Any, layout: Layout, start: Start) -> Order:
+    def shuffle(self, sampler: Any, batching: Batching, start: Start) -> Order:
         seed = self._settled_seed
         if type(sampler) is data.RandomSampler and sampler.generator is not None:
             by_seed = self._is_common or self._among_ranks(sampler)
-            (seed,) = self._seeds.keys_for([sampler.generator], by_seed, by_state=False)
+            (seed,) = self._seeds.seeds_for([sampler.generator], by_seed, by_state=False)
         length = len(sampler)
-        return ComputedOrder(layout, length, lambda: shuffle(length, seed, layout.epoch))
+        return ComputedOrder(batching, length, lambda: shuffle(length, seed, batching.epoch))
 
     def sampler_draws(self, sampler: Any, start: Start) -> Draws:
         generators, shared = self._generators_of(sampler), global_handles()
@@ -235,37 +227,46 @@ class Seeded(Mode):
         if "draws" in start.saved:
             return RecordedDraws(shared, own, start.saved)
         generators = [one for one in generators if handle_of(one)]
-        shared_keys = [self._settled_seed] * len(shared)
+        shared_seeds = [self._settled_seed] * len(shared)
         if among_ranks and self._is_common:
-            keys = [handle.checksum() for handle in own]
+            own_seeds = [handle.checksum() for handle in own]
         else:
-            shared_keys = self._seeds.keys_of_global_states() if among_ranks else shared_keys
-            keys = self._seeds.keys_for(generators, self._is_common, by_state=among_ranks)
+            shared_seeds = self._seeds.seeds_of_global_states() if among_ranks else shared_seeds
+            own_seeds = self._seeds.seeds_for(generators, self._is_common, by_state=among_ranks)
         epoch = start.random_epoch
-        seeds = [salted(mix(k, epoch), h.salt) for k, h in zip(shared_keys, shared, strict=True)]
+        seeds = [salted(mix(k, epoch), h.salt) for k, h in zip(shared_seeds, shared, strict=True)]
         salts = self._salts_alike_if_seeded_alike(generators, own)
-        seeds += [mix(key, epoch, salt) for key, salt in zip(keys, salts, strict=True)]
+        seeds += [mix(one, epoch, salt) for one, salt in zip(own_seeds, salts, strict=True)]
         ours = [s.handle() for s in samplers.chain(sampler) if type(s) is samplers.SeededShuffle]
         return SeededDraws(shared + own + ours, seeds + [epoch] * len(ours))
 
     def _salts_alike_if_seeded_alike(self, generators: list[Any], handles: list[Any]) -> list[int]:
-        looks = [handle.look() for handle in handles]
-        if len(set(looks)) < len(looks):  # Those of the sampler's dataset have no part in this.
+        fingerprints = [handle.fingerprint() for handle in handles]
+        if len(set(fingerprints)) < len(
+            fingerprints
+        ):  # Those of the sampler's dataset have no part in this.
             others = set(map(id, self._generators_of(self._config.dataset)))
-            looks = [n if id(generators[n]) in others else look for n, look in enumerate(looks)]
+            fingerprints = [
+                n if id(generators[n]) in others else fingerprint
+                for n, fingerprint in enumerate(fingerprints)
+            ]
         first: dict[Any, int] = {}
-        return [first.setdefault(look, h.salt) for look, h in zip(looks, handles, strict=True)]
+        return [
+            first.setdefault(fingerprint, h.salt)
+            for fingerprint, h in zip(fingerprints, handles, strict=True)
+        ]
 
     def may_read_ahead(self, sampler: Any) -> bool:
         return True
 
     def seeder(self, order: Order, start: Start) -> Seeder:
         config, seed = self._config, self._settled_seed
-        splits = config.options.shard or samplers.existing_sharding(config.batching[0])
+        splits = config.options.shard or samplers.existing_sharding(config.key_sampler)
         if config.worker_init_fn and not splits and ranks.own_rank():
-            # Lightning's and transformers' set ranks apart there, and our seeding overrides it.
+            # Lightning's and transformers' `worker_init_fn` seed by rank. Seeding each sample
+            # overrides that, so the rank goes into our seed.
             seed = mix(seed, ranks.own_rank())
-        return SampleSeeder(seed, config.dataset, config.collate_fn, self._memory)
+        return SampleSeeder(seed, config.dataset, config.collate_fn, self._search_cache)
 
 
 def keeps_repeats(config: Config) -> bool:
@@ -273,6 +274,6 @@ def keeps_repeats(config: Config) -> bool:
     return config.options.keep_repeats or os.environ.get("FEEDLINE_KEEP_REPEATS") == "1"
 
 
-def mode_of(config: Config, seeds: Seeds, memory: Memory) -> Mode:
-    seeded = config.options.seeded or seeds.seed is not None
-    return (Seeded if seeded else Matching)(config, seeds, memory)
+def mode_of(config: Config, seeds: Seeds, search_cache: SearchCache) -> Mode:
+    seeded = config.options.ask_for_seeded_mode or seeds.seed is not None
+    return (Seeded if seeded else Matching)(config, seeds, search_cache)

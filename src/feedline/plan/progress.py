@@ -37,45 +37,62 @@ class Start(NamedTuple):
     def is_mid_epoch(self) -> bool:
         return bool(self.saved.get("position") or self.saved.get("ahead"))
 
+    @property
+    def may_restart(self) -> bool:
+        """False where other ranks would go on from the state, and so take fewer steps."""
+        return "rank" not in self.saved
+
 
 @dataclass(eq=False)
 class Cursor:
-    """One iterator's place in its epoch."""
+    """One iterator's place in its epoch: what `state_dict` is made from."""
 
     start: Start
     order: Order
-    #: The users' objects as they were before the epoch, and what a state says of it as a whole.
+    #: The users' objects as they were before the epoch.
     before: dict[str, Any]
-    details: dict[str, Any] = field(default_factory=dict)
+    #: Whether the next iterator goes on from here if this one stops, as it does in `epochs()`.
+    is_resumable: bool = False
+    #: Whether its workers will serve the next epoch too.
     keeps_workers: bool = False
+    #: What a state says of the epoch as a whole.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    # From the iterator, which counts here directly, since a call for each batch would show.
     delivered: int = 0
+
+    # From the dispatch.
     #: With `in_order=False`: how many batches are done without a gap, and which ones after that.
     out_of_turn: tuple[int, frozenset[int]] | None = None
     #: By worker, the states of its copy of the dataset after its latest delivered batch.
-    worker_states: dict[int, Any] = field(default_factory=dict)
-    _first_states: Mapping[int, Any] = field(default_factory=dict)
+    worker_states: dict[int, Any] = field(init=False)
+
+    # From `Progress`.
     is_counted: bool = False
     #: Whether its iterator is gone, or has moved on to another epoch.
     is_left: bool = False
-    #: Whether the next iterator goes on from here, as after an interrupted `epochs()`.
-    goes_on: bool = False
+
+    def __post_init__(self) -> None:
+        kept = self.before.get("workers", ()) if self.keeps_workers else ()
+        self.worker_states = dict(self.start.saved.get("workers") or kept)
+        self._first_states = dict(self.worker_states)
+
+    def describe_epoch(self, details: dict[str, Any]) -> None:
+        self.details = details
 
     @property
     def is_finished(self) -> bool:
         total = self.order.total
         return total is not None and self.delivered + len(self.order.skipped) >= total
 
-    def note_worker_state(self, worker: int, states: Any) -> None:
+    def record_worker_state(self, worker: int, states: Any) -> None:
         self.worker_states[worker] = states
 
-    def inherit_worker_states(self, states: Mapping[int, Any]) -> None:
-        self.worker_states, self._first_states = dict(states), states
-
-    def note_out_of_turn(self, done: int, ahead: frozenset[int]) -> None:
+    def record_out_of_turn(self, done: int, ahead: frozenset[int]) -> None:
         self.out_of_turn = done, ahead
 
-    def let_go_on(self, goes_on: bool) -> None:
-        self.goes_on = goes_on
+    def set_resumable(self, is_resumable: bool) -> None:
+        self.is_resumable = is_resumable
 
     def state(self) -> dict[str, Any]:
         done, ahead = self.out_of_turn or (self.delivered, self.order.skipped)
@@ -95,7 +112,7 @@ class Cursor:
 
 
 class Progress:
-    """One for each loader, which a framework's rebuilt loader shares."""
+    """Which epoch is next, and which iterators are open. A framework's rebuilt loader shares it."""
 
     def __init__(self) -> None:
         self.seeds = Seeds()
@@ -107,7 +124,7 @@ class Progress:
         self.upcoming: Cursor | None = None
         #: Cursors that may yet be peeks, each with how far `current` was when it began.
         self._tentative: list[tuple[Cursor, Any]] = []
-        #: How many peeks there have been since an epoch last counted, and `_mark` at the latest.
+        #: The peeks since an epoch last counted, and the `_delivery_stamp` at the latest.
         self._peeks = 0
         self._peeked_at: Any = None
         #: Whether an epoch has counted. Until then, a seed that a peek drew is not in the state.
@@ -133,7 +150,7 @@ class Progress:
 
     def _interrupted(self) -> Cursor | None:
         cursor = self.current
-        return cursor if cursor and cursor.goes_on and not cursor.is_finished else None
+        return cursor if cursor and cursor.is_resumable and not cursor.is_finished else None
 
     def next_start(self, redraws: bool = True) -> Start:
         """`redraws` is False for `epochs()`, which is never a peek."""
@@ -153,7 +170,7 @@ class Progress:
             check_fixed_epoch(epoch, self.fixed)
             return
         # A framework may name the epoch just after `iter()`, which must not lose the place in it.
-        live = self.shown()
+        live = self.cursor_to_save()
         keeps = live is not None and live.start.epoch == epoch and not live.delivered
         interrupted = self._interrupted()
         start = self.next_start(redraws=False) if interrupted else self._next
@@ -177,9 +194,9 @@ class Progress:
 
     def begin(self, cursor: Cursor) -> None:
         """For an iterator that may turn out a peek."""
-        self._tentative.append((cursor, self._mark()))
+        self._tentative.append((cursor, self._delivery_stamp()))
 
-    def _mark(self) -> Any:
+    def _delivery_stamp(self) -> Any:
         """Changes whenever a counted iterator delivers."""
         return self.current and (self.current, self.current.delivered)
 
@@ -187,11 +204,11 @@ class Progress:
         """The cursor is about to deliver, and is no peek."""
         if not cursor.is_counted:
             cursor.is_counted = self.has_begun = True
-            if cursor.goes_on or any(one is cursor for one, _ in self._tentative):
+            if cursor.is_resumable or any(one is cursor for one, _ in self._tentative):
                 self._tentative = [
                     entry for entry in self._tentative if entry[0].start.epoch > cursor.start.epoch
                 ]
-                if cursor.goes_on or cursor.start.epoch >= self._next.epoch:
+                if cursor.is_resumable or cursor.start.epoch >= self._next.epoch:
                     self._next, self._peeks = Start(cursor.start.epoch + 1), 0
             self.latest, self.upcoming = cursor, None if self.upcoming is cursor else self.upcoming
         self.current = cursor
@@ -210,13 +227,13 @@ class Progress:
         self._peeks += bool(cursor.delivered)
         current = self.current
         is_nested = self._tentative or (current and not (current.is_left or current.is_finished))
-        is_first = self._peeks <= 1 or self._peeked_at != self._mark()
-        self._peeked_at = self._mark()
+        is_first = self._peeks <= 1 or self._peeked_at != self._delivery_stamp()
+        self._peeked_at = self._delivery_stamp()
         return is_first or bool(is_nested)
 
-    def shown(self) -> Cursor | None:
+    def cursor_to_save(self) -> Cursor | None:
         """The cursor that `state_dict` describes: the one that began or delivered last."""
-        if self._tentative and self._tentative[-1][1] == self._mark():
+        if self._tentative and self._tentative[-1][1] == self._delivery_stamp():
             return self._tentative[-1][0]
         return self.current
 

@@ -21,7 +21,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from feedline.batch.fingerprint import fingerprint
-from feedline.plan import own_state
+from feedline.plan import user_state
 from feedline.randomness.draws import BEGINNING, Draws
 from feedline.randomness.generators import (
     Generators,
@@ -82,15 +82,20 @@ class Mark(NamedTuple):
 class Reader:
     """One pass over an iterable, `step` items at a time.
 
-    `use` gets the items of each step under the iterable's generators, in a replay too. `keys` says
-    that the items are a sampler's, which are cheap to read and to check.
+    `use` gets the items of each step under the iterable's generators, in a replay too.
+    `gives_keys` says that the items are a sampler's, which are cheap to read and to check.
     """
 
     def __init__(
-        self, iterable: Any, step: int, draws: Draws, use: Callable[[list[Any]], Any], keys: bool
+        self,
+        iterable: Any,
+        step: int,
+        draws: Draws,
+        use: Callable[[list[Any]], Any],
+        gives_keys: bool,
     ) -> None:
         self._iterable, self._step, self._draws, self._use = iterable, step, draws, use
-        self._gives_keys = keys
+        self._gives_keys = gives_keys
         self._iterator: Iterator[Any] | None = None
         self._origin: Mapping[str, Any] | None = None
         #: The opening that a replay must have, and whether one has had another.
@@ -108,17 +113,17 @@ class Reader:
     def begin(self, snapshot: Snapshot | None = None) -> None:
         """Call `iter`, after giving the iterable a state if there is one."""
         if self._origin is None:
-            self._origin = own_state.as_it_is(self._iterable)
+            self._origin = user_state.as_it_is(self._iterable)
         state = snapshot.state if snapshot else None
-        iterate = functools.partial(own_state.iterate_from, self._iterable, state)
+        iterate = functools.partial(user_state.iterate_from, self._iterable, state)
         self._adopt(self._draws.around(BEGINNING, iterate))
-        self.is_stateful = any(map(own_state.is_stateful, (self._iterable, self._iterator)))
+        self.is_stateful = any(map(user_state.is_stateful, (self._iterable, self._iterator)))
         self._stand_at(snapshot)
         if snapshot is not None:
             self._draws.go_to(snapshot.generators)
 
     def _adopt(self, iterator: Iterator[Any]) -> None:
-        self._iterator, self._items = iterator, own_state.only_advanced(iterator)
+        self._iterator, self._items = iterator, user_state.only_advanced(iterator)
 
     def close(self) -> None:
         self._adopt(iter(()))
@@ -139,13 +144,13 @@ class Reader:
 
     def _pull(self, position: int, count: int) -> Any:
         items = list(itertools.islice(self._items, count))
-        if not position and own_state.may_be_spent(self._iterable) and not items:
-            self._adopt(own_state.iterate_from(self._iterable, None))
+        if not position and user_state.may_be_spent(self._iterable) and not items:
+            self._adopt(user_state.iterate_from(self._iterable, None))
             return self._pull(position, count)
         self.ended = len(items) < count
         self._count(position, items)
         if self.is_stateful and (steps := self.last_steps()):
-            own_state.remember_steps(self._iterable, *steps)
+            user_state.remember_steps(self._iterable, *steps)
         if not position and any(map(operator.ne, self.opening, self._expected)):
             # Reading may have used them up, as it does with a queue.
             self._items, self._opens_otherwise = itertools.chain(items, self._items), True
@@ -197,7 +202,7 @@ class Reader:
         return Mark(*place, snapshots[0] if is_far else None, self._origin)
 
     def _take_snapshot(self) -> None:
-        state = self._draws.under(lambda: own_state.save_state(self._iterable, self._iterator))
+        state = self._draws.under(lambda: user_state.save_state(self._iterable, self._iterator))
         self._state_due, snapshots = math.inf if state is None else 0.0, self._snapshots
         if state is not None:
             generators = self._draws.states() if self._draws.drew else None
@@ -220,7 +225,7 @@ class Reader:
         return False
 
     def _put_back(self) -> None:
-        put_back = functools.partial(own_state.put_as_it_was, self._iterable, self._origin or {})
+        put_back = functools.partial(user_state.put_as_it_was, self._iterable, self._origin or {})
         Generators(global_handles()).preserving(put_back)
 
     def _replay(self, snapshot: Snapshot | None, mark: Mark) -> bool:
@@ -250,7 +255,7 @@ class Reader:
 
 
 def report_restart(iterable: Any, may_restart: bool) -> None:
-    """`may_restart` is False where other ranks would go on, and so take other numbers of steps."""
+    """Warn that a resumed epoch starts again, or raise if it may not."""
     cause = f"The {type(iterable).__name__} does not repeat the order that the state was saved in"
     remedy = (
         "Let it shuffle a copy of its list with a seed that follows the epoch, or give it "

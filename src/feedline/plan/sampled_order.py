@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from feedline.batch.task import Task
-from feedline.plan import own_state
-from feedline.plan.orders import Layout, Order
+from feedline.plan import user_state
+from feedline.plan.orders import Batching, Order
 from feedline.plan.reader import Mark, Reader
 from feedline.plan.share import Share
 from feedline.randomness.draws import Draws, checksums_of_globals
@@ -30,7 +30,7 @@ class SampledOrder(Order):
 
     def __init__(
         self,
-        layout: Layout,
+        batching: Batching,
         sampler: Any,
         draws: Draws,
         *,
@@ -39,11 +39,11 @@ class SampledOrder(Order):
         needs_substitutes: bool,
         sampler_share: Share | None = None,
     ) -> None:
-        super().__init__(layout, draws)
-        self._sampler, self._position_share = sampler, sampler_share or layout.share
-        self._whole_batches = batched and layout.batch_size is None
+        super().__init__(batching, draws)
+        self._sampler, self._position_share = sampler, sampler_share or batching.share
+        self._whole_batches = batched and batching.batch_size is None
         self.may_read_ahead, self._needs_substitutes = may_read_ahead, needs_substitutes
-        self._reader = Reader(sampler, layout.step, draws, self._note, keys=True)
+        self._reader = Reader(sampler, batching.step, draws, self._with_positions, gives_keys=True)
         #: The first items, which pad the last step and stand in for bad samples.
         self._head: list[Any] = []
         self._substitutes: list[Any] | None = None
@@ -74,7 +74,7 @@ class SampledOrder(Order):
         self._marks.append((Mark.loaded(saved), self._saved_samples, None))
 
     def begin(self) -> None:
-        if self.layout.batch_size is None and not self.start:  # `BatchSampler` puts it off.
+        if self.batching.batch_size is None and not self.start:  # `BatchSampler` puts it off.
             self._reader.begin()
 
     def take(self, count: int, is_due: bool = True) -> Task | None:
@@ -117,7 +117,7 @@ class SampledOrder(Order):
 
     def _may_step(self, is_due: bool) -> bool:
         items = self._reader.items
-        passes = [-(-end // self._pass_length) for end in (items, items + self.layout.step)]
+        passes = [-(-end // self._pass_length) for end in (items, items + self.batching.step)]
         if passes[0] == passes[1] or (not items and hasattr(self._sampler, "__len__")):
             return True
         if is_due and not self._buffered and items:
@@ -140,9 +140,9 @@ class SampledOrder(Order):
             keys = itertools.chain.from_iterable(head) if self._whole_batches else head
             self._substitutes = list(itertools.islice(keys, _SUBSTITUTES))
 
-    def _note(self, items: list[Any]) -> tuple[list[Any], list[int]]:
+    def _with_positions(self, items: list[Any]) -> tuple[list[Any], list[int]]:
         """A step's items and, if they are whole batches, their positions."""
-        if len(self._head) < (most := _SUBSTITUTES + self.layout.share.ranks):
+        if len(self._head) < (most := _SUBSTITUTES + self.batching.share.ranks):
             self._head += items[:most]
         if not self._whole_batches:
             return items, []
@@ -152,7 +152,7 @@ class SampledOrder(Order):
 
     def _step(self) -> None:
         """Read one step's items for all ranks, and buffer this rank's batch."""
-        _, (rank, ranks, exact), batch_size, drop_last = self.layout
+        _, (rank, ranks, exact), batch_size, drop_last = self.batching
         items, positions = self._reader.read()
         if self._reader.ended:
             self._ended = True
@@ -160,7 +160,7 @@ class SampledOrder(Order):
                 return
             if items and not exact:
                 padding = list(itertools.islice(itertools.cycle(self._head), -len(items) % ranks))
-                items, positions = items + padding, positions + self._note(padding)[1]
+                items, positions = items + padding, positions + self._with_positions(padding)[1]
         mine: Any = items[rank::ranks] if ranks > 1 else items
         if not mine:
             return
@@ -192,7 +192,7 @@ class SampledOrder(Order):
 
     def put_back(self, done: int) -> None:
         if steps := self._marks[done - self._first_mark][2]:
-            own_state.take_steps(self._sampler, {"from": steps[0], "items": steps[1]})
+            user_state.take_steps(self._sampler, {"from": steps[0], "items": steps[1]})
 
     def close(self) -> None:
         self._ended = True

@@ -17,7 +17,7 @@ _INDICES_PER_STEP = 16_384
 _PASS = 1 << 48
 
 
-class OwnSampler:
+class LoaderSampler:
     """A sampler that a seeded loader has made. It carries the loader's seed and epoch through a
     framework's rebuilding of the loader.
     """
@@ -28,11 +28,11 @@ class OwnSampler:
         self.progress.set_epoch(epoch)
 
 
-class SeededSequence(OwnSampler, SequentialSampler):
+class SeededSequence(LoaderSampler, SequentialSampler):
     pass
 
 
-class SeededShuffle(OwnSampler, RandomSampler):
+class SeededShuffle(LoaderSampler, RandomSampler):
     """Frameworks take it for the shuffle that it is, and may wrap it in their own samplers.
 
     Each further pass within one epoch gives another order, as with torch's.
@@ -60,7 +60,7 @@ class SeededShuffle(OwnSampler, RandomSampler):
         )
 
 
-def own_sampler(dataset: Any, shuffled: bool, generator: Any, progress: Progress) -> Any:
+def loader_sampler(dataset: Any, shuffled: bool, generator: Any, progress: Progress) -> Any:
     sampler = SeededShuffle(dataset, generator=generator) if shuffled else SeededSequence(dataset)
     sampler.progress = progress
     return sampler

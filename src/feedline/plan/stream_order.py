@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from feedline.batch.task import Task
-from feedline.plan.orders import Layout, Order
+from feedline.plan.orders import Batching, Order
 from feedline.plan.reader import Mark
 from feedline.randomness.draws import Draws, checksums_of_globals
 
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     draws: Mapping[str, Any] = {}
 
 
-class Note(NamedTuple):
+class ReplicaStatus(NamedTuple):
     """What a replica sends with each outcome."""
 
     mark: Mark | None = None
@@ -44,10 +44,14 @@ class Note(NamedTuple):
 
 
 class StreamOrder(Order):
-    """A task asks one replica for one batch. Its position is that replica's number."""
+    """The places of a stream's replicas, and whose turn it is.
 
-    def __init__(self, layout: Layout, replicas: int) -> None:
-        super().__init__(layout, Draws())
+    A task asks one replica for one batch. Its position is that replica's number. Its key is the
+    `Place` to begin at in the replica's first task, and None afterwards.
+    """
+
+    def __init__(self, batching: Batching, replicas: int) -> None:
+        super().__init__(batching, Draws())
         self._places = [Place()] * replicas
         self._unstarted = set(range(replicas))
         #: Who delivers first.
@@ -55,7 +59,7 @@ class StreamOrder(Order):
         #: Why all replicas but the first are set aside as its repeats, or None.
         self.repeats: str | None = None
         self._has_more = self._has_restarted = False
-        self._note: Callable[[], Note] | None = None
+        self._status: Callable[[], ReplicaStatus] | None = None
 
     def seek(self, state: Mapping[str, Any]) -> None:
         super().seek(state)
@@ -64,9 +68,6 @@ class StreamOrder(Order):
             draws = {name: saved[name] for name in _RECORDS if name in saved}
             draws |= {"read_ahead_to": saved["items"], "checksums": state.get("checksums", ())}
             self._places[replica] = Place(Mark.loaded(saved), draws)
-
-    def take(self, count: int, is_due: bool = True) -> Task:
-        return self.take_from(self.turn)
 
     def take_from(self, replica: int) -> Task:
         key = self._places[replica] if replica in self._unstarted else None
@@ -77,26 +78,26 @@ class StreamOrder(Order):
     def is_exhausted(self) -> bool:
         return self.total is not None
 
-    def delivered(self, replica: int, note: Note, has_more: bool) -> None:
+    def delivered(self, replica: int, status: ReplicaStatus, has_more: bool) -> None:
         mark, draws = self._places[replica]
-        self._places[replica] = Place(note.mark or mark, note.draws or draws)
+        self._places[replica] = Place(status.mark or mark, status.draws or draws)
         self.turn, self._has_more = (replica + 1) % len(self._places), has_more
 
-    def follow(self, note: Callable[[], Note]) -> None:
+    def follow(self, status: Callable[[], ReplicaStatus]) -> None:
         """For a replica in this process, which can be asked for its place at any time."""
-        self._note = note
+        self._status = status
 
     def close(self) -> None:
-        if self._note is not None:
-            self.delivered(0, self._note(), has_more=False)
-        self._note = None
+        if self._status is not None:
+            self.delivered(0, self._status(), has_more=False)
+        self._status = None
 
     def restarted(self) -> None:
         self._has_restarted = True
 
     @property
     def has_restarted(self) -> bool:
-        return self._has_restarted or (self._note is not None and self._note().restarted)
+        return self._has_restarted or (self._status is not None and self._status().restarted)
 
     def set_aside(self, reason: str | None) -> None:
         self.repeats = reason
@@ -105,8 +106,8 @@ class StreamOrder(Order):
         self.total = delivered
 
     def state(self, done: int) -> dict[str, Any]:
-        if self._note is not None:
-            self.delivered(0, self._note(), has_more=False)
+        if self._status is not None:
+            self.delivered(0, self._status(), has_more=False)
         replicas = [
             mark.saved() | {name: draws[name] for name in _RECORDS if name in draws}
             for mark, draws in self._places

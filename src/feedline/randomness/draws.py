@@ -26,7 +26,7 @@ _CLOSELY_WATCHED_READS = 32
 
 
 class Draws:
-    """For an iterable that draws nothing."""
+    """The random state under which a sampler or stream is read. This base class does nothing."""
 
     #: Whether `around` has nothing to do, and need not be called.
     is_idle = True
@@ -132,8 +132,11 @@ class SeededDraws(Draws):
 
 
 def checksums_of_globals() -> list[int]:
-    looks = (handle.look() for handle in global_handles())
-    return [zlib.crc32(look) if type(look) is bytes else hash(look[1]) for look in looks]
+    fingerprints = (handle.fingerprint() for handle in global_handles())
+    return [
+        zlib.crc32(fingerprint) if type(fingerprint) is bytes else hash(fingerprint[1])
+        for fingerprint in fingerprints
+    ]
 
 
 class RecordedDraws(Draws):
@@ -152,12 +155,15 @@ class RecordedDraws(Draws):
         if any(len(states) > len(self._all.handles) for states in self._records.values()):
             raise ValueError("the state is for a sampler with more generators of its own")
         self._replays_until = saved.get("read_ahead_to", 0)
+        #: By generator, its fingerprint after our last read. Another shows that others have drawn.
         self._left: dict[int, Any] = {}
+        #: The generators that the iterable has drawn from.
         self._moved = {
             n for at in self._texts for n, s in enumerate(self._records[at]) if s is not None
         }
         self._reads, self._saved = 0, dict[str, Any]()
-        # The real ones take over where the user has restored them, or the model draws anyway.
+        # `_shares` are the global generators that a resumed epoch uses, and not copies of them:
+        # those that the user has restored, and those that the model draws from anyway.
         pairs = zip(
             saved.get("checksums", ()), checksums_of_globals() if saved else (), strict=False
         )
@@ -203,12 +209,16 @@ class RecordedDraws(Draws):
         self._reads += 1
         closely = range(len(self._shared) if self._reads <= _CLOSELY_WATCHED_READS else 0)
         watched = range(len(handles)) if position <= 0 else self._moved.union(closely)
-        before = {n: handles[n].look() for n in watched}
+        before = {n: handles[n].fingerprint() for n in watched}
         if position <= 0:
             self._records[position], self._left, self._saved = self._all.save(), before.copy(), {}
         disturbed = {n: handles[n].get() for n in watched if before[n] != self._left.get(n)}
         result = function()
-        after = {n: look for n in watched if (look := handles[n].look()) != before[n]}
+        after = {
+            n: fingerprint
+            for n in watched
+            if (fingerprint := handles[n].fingerprint()) != before[n]
+        }
         self._left |= after
         self._moved.update(after)
         if after.keys() & disturbed.keys() and len(self._texts) < _MOST_RECORDS:

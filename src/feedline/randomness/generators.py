@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import ctypes
 import functools
 import json
@@ -11,7 +10,7 @@ import operator
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -66,7 +65,7 @@ class Handle(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
     #: Like `get`, but only to compare, and safe while another thread draws.
-    look: Callable[[], Any]
+    fingerprint: Callable[[], Any]
     #: Tells its seeds from those of the other generators.
     salt: int = 0
 
@@ -200,19 +199,11 @@ class Generators:
 
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one if any generator was drawn from or seeded in between."""
-        return [handle.look() for handle in self.handles]
+        return [handle.fingerprint() for handle in self.handles]
 
     def preserving(self, function: Callable[[], T]) -> T:
         """Call a function, and leave the generators as they were."""
         return restoring(function, functools.partial(self.restore, self.save()))
-
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        states = self.save()
-        try:
-            yield
-        finally:
-            self.restore(states)
 
 
 def global_handles() -> list[Handle]:

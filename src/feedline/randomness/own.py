@@ -35,7 +35,7 @@ class _Own:
     is_late: bool = False
 
 
-class OwnGenerators:
+class DatasetGenerators:
     """Seeds each just before the sample's first use of it, or else as the sample begins."""
 
     def __init__(self, made: dict[int, tuple[Any, Any]]) -> None:
@@ -81,8 +81,8 @@ class OwnGenerators:
             per_worker = self._by_worker and isinstance(one.path.label, int)
             own = _Own(one, handle, None if per_worker else one.path.salt, None, is_late=late)
             if self._is_loading and not late:
-                self._made[id(one.generator)] = one.generator, (handle.look(), occasion)
-            _, likeness = self._made.get(id(one.generator)) or (None, handle.look())
+                self._made[id(one.generator)] = one.generator, (handle.fingerprint(), occasion)
+            _, likeness = self._made.get(id(one.generator)) or (None, handle.fingerprint())
             leader = first.setdefault(likeness, own)
             own.leader = None if leader is own else leader
             if id(one.generator) not in bound:
@@ -155,7 +155,7 @@ class OwnGenerators:
 
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one of the same sample if any of them was drawn from."""
-        return [*self._unwatched.fingerprint(), *(own.handle.look() for own in self._used)]
+        return [*self._unwatched.fingerprint(), *(own.handle.fingerprint() for own in self._used)]
 
     def loading(self, function: Callable[[], T], puts_back: bool) -> T:
         """Call a function that loads samples. The training process wants its states back."""

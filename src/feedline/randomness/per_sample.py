@@ -14,7 +14,7 @@ from feedline.protocol import Indices
 from feedline.randomness.draws import BEGINNING, Draws, SeededDraws
 from feedline.randomness.first_use import FirstUse, SetUp
 from feedline.randomness.generators import Generators, global_handles, mix, salted
-from feedline.randomness.own import OwnGenerators
+from feedline.randomness.own import DatasetGenerators
 from feedline.randomness.proof import cannot_draw
 from feedline.randomness.sample_rng import current, seeding_new_generators
 from feedline.randomness.search import Search
@@ -30,6 +30,21 @@ _OPENCV_SALT = -4
 _OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
 _SEEDING = frozenset(("seed", "manual_seed", "setRNGSeed"))
 _MAKING = frozenset(("default_rng", "RandomState", "Random", "Generator"))
+
+
+def _on_one_thread(function: Callable[[], T]) -> T:
+    """Call a function with a worker's thread count. The current sample is put back afterwards."""
+    threads, outer = OneThread(), (current.seed, current.key, current.generator)
+
+    def call() -> T:
+        threads.apply()
+        return function()
+
+    def put_back() -> None:
+        threads.undo()
+        current.seed, current.key, current.generator = outer
+
+    return restoring(call, put_back)
 
 
 class _ReplicaDraws(SeededDraws):
@@ -50,7 +65,7 @@ class SampleSeeder(Seeder):
     """Seeds the global generators, those that the search finds, new ones and `feedline.rng()`."""
 
     is_per_sample = True
-    _FOUND = ("search", "_own", "_first_use", "_globals", "_names", "_may_draw", "_opencv")
+    _NOT_PICKLED = ("search", "_own", "_first_use", "_globals", "_names", "_may_draw", "_opencv")
     _set_up_fault: str | None = None
 
     @functools.cached_property
@@ -58,8 +73,8 @@ class SampleSeeder(Seeder):
         return Generators(global_handles())
 
     @functools.cached_property
-    def _own(self) -> OwnGenerators:
-        own = OwnGenerators(self._memory.made)
+    def _own(self) -> DatasetGenerators:
+        own = DatasetGenerators(self._search_cache.made)
         own.look_at(self.search)
         return own
 
@@ -75,8 +90,8 @@ class SampleSeeder(Seeder):
     @functools.cached_property
     def _may_draw(self) -> tuple[bool, bool]:
         """Whether the samples may, and whether they or the collation may."""
-        in_samples = not cannot_draw(self._roots[0], self._memory)
-        return in_samples, in_samples or not cannot_draw(self._roots, self._memory)
+        in_samples = not cannot_draw(self._roots[0], self._search_cache)
+        return in_samples, in_samples or not cannot_draw(self._roots, self._search_cache)
 
     def _search_again(self) -> None:
         own = self._own  # It must have seen the generators as they were.
@@ -111,46 +126,35 @@ class SampleSeeder(Seeder):
 
     def loading(self, function: Callable[[], T]) -> T:
         if not self._may_draw[1]:
-            return self.streaming(function)
-        threads, outer = OneThread(), (current.seed, current.key, current.generator)
-        states = [] if self._in_worker else self._globals.save()
-
-        def load() -> T:
-            threads.apply()
-            return self._own.loading(lambda: self._watched(function), not self._in_worker)
-
-        def put_back() -> None:
-            self._globals.restore(states)
-            threads.undo()
-            current.seed, current.key, current.generator = outer
-
+            return _on_one_thread(function)
         # OpenCV's state cannot be read, so the trainer's is touched only for code that needs it.
         wanted = self._in_worker or self._names & _OPENCV_DRAWS
         self._opencv = sys.modules.get("cv2") if wanted else None
-        return restoring(lambda: seeding_new_generators(load, "Random" in self._names), put_back)
+
+        def load() -> T:
+            return self._own.loading(lambda: self._watched(function), not self._in_worker)
+
+        def seeded() -> T:
+            return seeding_new_generators(lambda: _on_one_thread(load), "Random" in self._names)
+
+        return seeded() if self._in_worker else self._globals.preserving(seeded)
 
     def streaming(self, function: Callable[[], T]) -> T:
-        threads, outer = OneThread(), (current.seed, current.key, current.generator)
-
-        def put_back() -> None:
-            threads.undo()
-            current.seed, current.key, current.generator = outer
-
-        return restoring(lambda: threads.apply() or function(), put_back)  # type: ignore[func-returns-value]
+        return _on_one_thread(function)
 
     def _watched(self, function: Callable[[], T]) -> T:
         result = self._first_use.watching(function)
         self._tasks += 1
         if self._names & _MAKING and self._tasks in (1, 8, 64, 512):
-            search = Search(self._roots, self._memory)
+            search = Search(self._roots, self._search_cache)
             self._own.adopt(search.found, search.bound, late=True)
         return result
 
-    def sample_keys(self, positions: Indices, indices: Indices) -> NDArray[np.uint64]:
-        return mix(positions.view(np.uint64) + np.uint64(self._epoch_key), indices.view(np.uint64))
+    def sample_seeds(self, positions: Indices, indices: Indices) -> NDArray[np.uint64]:
+        return mix(positions.view(np.uint64) + np.uint64(self._epoch_seed), indices.view(np.uint64))
 
     def seed_sample(self, position: int, key: Any) -> None:
-        seed = self.sample_key(position, key)
+        seed = self.sample_seed(position, key)
         current.enter(seed)
         self._globals.seed(seed)
         self._own.seed(seed)
@@ -199,13 +203,13 @@ class SampleSeeder(Seeder):
         # A closure's variable or a slot cannot be watched.
         hidden = not set_up.stored and len(set_up.block.lines) > 1 and set_up.block.names & _MAKING
         for value, path in [(None, None)] if hidden else set_up.stored:
-            search = Search(self._roots if path is None else value, self._memory, path)
+            search = Search(self._roots if path is None else value, self._search_cache, path)
             made = self._own.adopt(search.found, search.bound)
             data = data or not (made or type(value) in (bool, int))
         return data or len(self._own) == known
 
     def stream_draws(self, epoch: int, replica: int, batch_size: int, saved: Any) -> Draws:
-        # Once, and not the stream's own generators: replicas may rely on shuffling alike, with
-        # those or after seeding the global ones themselves.
+        # The global generators are seeded once for each replica, and the stream's own not at all,
+        # since its replicas may need to shuffle alike.
         key = mix(self.seed, epoch, replica)
         return _ReplicaDraws(key, batch_size, swaps=not self._in_worker)

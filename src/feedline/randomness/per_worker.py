@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from feedline.randomness.draws import Draws, RecordedDraws
 from feedline.randomness.first_use import FirstUse, SetUp
 from feedline.randomness.generators import Generators, global_handles, handle_of
-from feedline.randomness.search import Found, Memory
+from feedline.randomness.search import Found, SearchCache
 from feedline.randomness.seeder import Seeder
 from feedline.randomness.traps import trap_for
 from feedline.system.interrupts import restoring
@@ -50,31 +50,40 @@ def _used_by(function: Callable[[], None], generators: list[Any]) -> set[int]:
 
 
 class WorkerSeeder(Seeder):
+    """Matching mode's seeder. With `reseeds_copies`, it seeds the dataset's own generators."""
+
     def __init__(
-        self, seed: int, dataset: Any, collate_fn: Any, memory: Memory, mends_repeats: bool
+        self,
+        seed: int,
+        dataset: Any,
+        collate_fn: Any,
+        search_cache: SearchCache,
+        reseeds_copies: bool,
     ) -> None:
-        super().__init__(seed, dataset, collate_fn, memory)
-        self._mends_repeats = mends_repeats
+        super().__init__(seed, dataset, collate_fn, search_cache)
+        self._reseeds_copies = reseeds_copies
         self._first_use: FirstUse | None = None
 
     def start_worker(self, worker_seed: int, worker_init_fn: Callable[[], None] | None) -> None:
-        found = self.search.found if self._mends_repeats else []
+        found = self.search.found if self._reseeds_copies else []
         handles = {one: handle for one in found if (handle := handle_of(one.generator))}
         if not handles:
             super().start_worker(worker_seed, worker_init_fn)
             return
-        looks = {one: handle.look() for one, handle in handles.items()}
+        fingerprints = {one: handle.fingerprint() for one, handle in handles.items()}
         used = (
             _used_by(worker_init_fn, [one.generator for one in handles]) if worker_init_fn else ()
         )
         self._repeating: list[Found] = [
             one
             for one, handle in handles.items()
-            if id(one.generator) not in used and handle.look() == looks[one]
+            if id(one.generator) not in used and handle.fingerprint() == fingerprints[one]
         ]
         # Generators that the user seeded alike stay alike.
-        salts = {look: salt for salt, look in enumerate(looks.values())}
-        self._own = Generators(handles[f]._replace(salt=salts[looks[f]]) for f in self._repeating)
+        salts = {fingerprint: salt for salt, fingerprint in enumerate(fingerprints.values())}
+        self._own = Generators(
+            handles[f]._replace(salt=salts[fingerprints[f]]) for f in self._repeating
+        )
         self._other_states = self._own.save()
         self._own.seed(worker_seed)
         self._unused, self._tasks = self._own.fingerprint(), 0
@@ -94,10 +103,10 @@ class WorkerSeeder(Seeder):
         result = self._first_use.watching(function)
         self._tasks += 1
         if self._unused and not self._tasks & (self._tasks - 1):  # Ever more rarely.
-            looks = zip(self._repeating, self._own.fingerprint(), self._unused, strict=True)
-            if drawn := next((one for one, now, then in looks if now != then), None):
+            fingerprints = zip(self._repeating, self._own.fingerprint(), self._unused, strict=True)
+            if drawn := next((one for one, now, then in fingerprints if now != then), None):
                 self._unused = []
-                self._remarks.append(
+                self._log_lines.append(
                     f"the generator {drawn.path} would draw the same numbers in every worker and "
                     "epoch, so each worker has seeded its copy. keep_repeats=True leaves it alone."
                 )

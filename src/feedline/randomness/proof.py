@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from feedline.randomness.search import Memory
+from feedline.randomness.search import SearchCache
 from feedline.system import objects
 
 _MOST_OBJECTS = 20_000
@@ -67,8 +67,8 @@ def _is_plain(kind: type) -> bool:
 
 
 class _Proof:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, search_cache: SearchCache) -> None:
+        self._search_cache = search_cache
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set(_STOCK_ATTRIBUTES)
         #: What these hold matters only once some code names it.
@@ -96,7 +96,7 @@ class _Proof:
                 return []
             if kind is not np.ndarray and len(value) <= _SHORT_CONTAINER:
                 return [*value, *(value.values() if kind is dict else ())]
-            kinds = self._memory.contents(value).kinds
+            kinds = self._search_cache.contents(value).kinds
             if all(_is_plain(inner) or inner in _CONTAINERS for inner in kinds):
                 return []
             return list(value) if kind is list else None
@@ -151,5 +151,5 @@ class _Proof:
         return special
 
 
-def cannot_draw(dataset: Any, memory: Memory) -> bool:
-    return _Proof(memory).holds(dataset)
+def cannot_draw(dataset: Any, search_cache: SearchCache) -> bool:
+    return _Proof(search_cache).holds(dataset)

@@ -66,6 +66,8 @@ class Path(NamedTuple):
 
 @dataclass(eq=False)
 class Found:
+    """A generator, and the path that reaches it."""
+
     generator: Any
     path: Path
 
@@ -80,7 +82,7 @@ class Contents(NamedTuple):
     notable: list[Any]
 
 
-class Memory:
+class SearchCache:
     """What a loader's later searches keep from earlier ones.
 
     It spares them the walk through large containers, for as long as their length stays.
@@ -94,7 +96,7 @@ class Memory:
         self._earlier: dict[int, Contents] = {}
 
     def __reduce__(self) -> Any:
-        return Memory, ()
+        return SearchCache, ()
 
     def forget_unused(self) -> None:
         self._known, self._earlier = {}, self._known
@@ -177,7 +179,9 @@ def _package_generators(package: str, modules_imported: int) -> list[tuple[str, 
 class Search:
     """All that can be reached from some roots, as far as randomness is concerned."""
 
-    def __init__(self, roots: Any, memory: Memory | None = None, path: Path | None = None) -> None:
+    def __init__(
+        self, roots: Any, search_cache: SearchCache | None = None, path: Path | None = None
+    ) -> None:
         self.found: list[Found] = []
         #: The ids of generators whose methods are held too, as in `self.draw = generator.random`.
         self.bound: set[int] = set()
@@ -188,7 +192,7 @@ class Search:
         self.cached: list[tuple[types.FunctionType, str]] = []
         #: The instances, classes and functions, which may keep what is made on first use.
         self.holders: list[tuple[Any, Path]] = []
-        self._memory = memory or Memory()
+        self._search_cache = search_cache or SearchCache()
         self._seen: dict[int, object] = {}
         self._salts: set[int] = set()
         self._packages: set[str] = set()
@@ -227,7 +231,7 @@ class Search:
         return not issubclass(kind, (types.ModuleType, *_DEAD_ENDS))
 
     def _visit(self, value: Any, path: Path, depth: int) -> None:
-        """The first part."""
+        """The first part: a depth-first walk by name, within the limits."""
         if not self._enter(value, path):
             return
         is_long = issubclass(type(value), CONTAINERS) and len(value) > _SHORT_CONTAINER
@@ -242,7 +246,7 @@ class Search:
                 self._visit(member, path.child(label), depth + 1)
 
     def _finish(self, value: Any, path: Path) -> None:
-        """The second part, for one object."""
+        """The second part: scan one object that the walk has left over."""
         path = path._replace(salt=None)
         for label, member in self._other_members(value):
             if self._enter(member, path.child(label)) and type(member) in (dict, list, tuple):
@@ -258,7 +262,7 @@ class Search:
             # Datasets get new transforms between epochs, so a list of them is not remembered.
             if kind is list and value and isinstance(value[0], Dataset):
                 return enumerate(value)
-            inner = [("item", one) for one in self._memory.contents(value).notable]
+            inner = [("item", one) for one in self._search_cache.contents(value).notable]
             return [*inner, *objects.named_members(value), ("class", kind)]
         if hasattr(kind, "cache_info") or kind is functools.cached_property:
             name = value.attrname if kind is functools.cached_property else ""

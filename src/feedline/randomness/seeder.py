@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feedline.protocol import Indices
 from feedline.randomness.draws import Draws
 from feedline.randomness.generators import key_number, mix
-from feedline.randomness.search import Memory, Search
+from feedline.randomness.search import Search, SearchCache
 
 T = TypeVar("T")
 
@@ -26,40 +26,40 @@ class Seeder:
 
     #: Whether each sample has seeds of its own, so that the order of loading does not matter.
     is_per_sample = False
-    _FOUND: tuple[str, ...] = ("search",)
+    _NOT_PICKLED: tuple[str, ...] = ("search",)
 
-    def __init__(self, seed: int, dataset: Any, collate_fn: Any, memory: Memory) -> None:
-        self.seed, self._roots, self._memory = seed, (dataset, collate_fn), memory
+    def __init__(self, seed: int, dataset: Any, collate_fn: Any, search_cache: SearchCache) -> None:
+        self.seed, self._roots, self._search_cache = seed, (dataset, collate_fn), search_cache
         self._in_worker = self.seeds_samples = False
-        self._epoch_key = 0
+        self._epoch_seed = 0
         #: What the trainer is to log, once.
-        self._remarks: list[str] = []
+        self._log_lines: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has other objects, so it searches for itself."""
-        return {name: value for name, value in vars(self).items() if name not in self._FOUND}
+        return {name: value for name, value in vars(self).items() if name not in self._NOT_PICKLED}
 
     @functools.cached_property
     def search(self) -> Search:
-        return Search(self._roots, self._memory)
+        return Search(self._roots, self._search_cache)
 
     def _search_again(self) -> None:
-        self.search = Search(self._roots, self._memory)
+        self.search = Search(self._roots, self._search_cache)
 
     @property
     def fault(self) -> str | None:
         """Why no further batch can be trusted, once that is so."""
         return None
 
-    def take_remarks(self) -> list[str]:
-        remarks, self._remarks = self._remarks, []
-        return remarks
+    def take_log_lines(self) -> list[str]:
+        log_lines, self._log_lines = self._log_lines, []
+        return log_lines
 
     def prepare(self) -> None:
         """Do in the trainer what each forked worker would otherwise do."""
 
     def base_seed(self, epoch: int) -> int:
-        """What torch calls so: each worker starts from this plus its id."""
+        """torch's `base_seed`: each worker is seeded with this plus its id."""
         return self.seed
 
     def start_worker(self, worker_seed: int, worker_init_fn: Callable[[], None] | None) -> None:
@@ -71,7 +71,7 @@ class Seeder:
         return worker_seed
 
     def enter(self, epoch: int, dataset_changed: bool, pure: bool) -> None:
-        self._epoch_key = mix(self.seed, epoch)
+        self._epoch_seed = mix(self.seed, epoch)
 
     def loading(self, function: Callable[[], T]) -> T:
         return function()
@@ -80,11 +80,11 @@ class Seeder:
         """Like `loading`, for a stream. Its `Draws` see to the generators."""
         return function()
 
-    def sample_key(self, position: int, key: Any) -> int:
-        return mix(self._epoch_key + position, key if type(key) is int else key_number(key))
+    def sample_seed(self, position: int, key: Any) -> int:
+        return mix(self._epoch_seed + position, key if type(key) is int else key_number(key))
 
-    def sample_keys(self, positions: Indices, indices: Indices) -> NDArray[np.uint64] | None:
-        """`sample_key` for many samples, if samples have seeds of their own."""
+    def sample_seeds(self, positions: Indices, indices: Indices) -> NDArray[np.uint64] | None:
+        """`sample_seed` for many samples, if samples have seeds of their own."""
         return None
 
     def seed_sample(self, position: int, key: Any) -> None:

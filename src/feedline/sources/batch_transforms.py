@@ -1,8 +1,8 @@
 """Keeps `batch_transform` from being lost where the loader does not know about it.
 
 `dataset[i]` cannot apply it. That is fine for a user who looks at a sample, but not for a loader
-that goes on to deliver it. `protocol.reader` tells the two apart: our fetchers set it while they
-load, and so do torch's once a dataset has a `batch_transform`.
+that goes on to deliver it. `protocol.active_loader` tells the two apart: our fetchers set it while
+they load, and so do torch's once a dataset has a `batch_transform`.
 """
 
 import functools
@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from feedline.protocol import BatchSource, reader
+from feedline.protocol import BatchSource, active_loader
 from feedline.system.torch_private import wrap_fetches
 
 
 @functools.cache
 def watch_torchs_loaders() -> None:
-    """From now on torch's loaders set `reader` while they fetch, which changes nothing else."""
-    wrap_fetches(functools.partial(reader.call, None))
+    """From now on torch's loaders set `active_loader` while they fetch. Nothing else changes."""
+    wrap_fetches(functools.partial(active_loader.call, None))
 
 
 def refuse_if_lost(source: BatchSource) -> None:
     """Raise if a loader is reading one sample of `source` and will not transform the batch."""
-    if reader.is_loader and reader.batch_transform != source.batch_transform:
+    if active_loader.is_loader and active_loader.batch_transform != source.batch_transform:
         raise RuntimeError(
             f"the loader reads this {type(source).__name__} one sample at a time, and so would "
             "skip its batch_transform. Use feedline.DataLoader, with nothing around the dataset "
@@ -35,7 +35,7 @@ def refuse_if_lost(source: BatchSource) -> None:
 
 def apply_to_samples(batch_transform: Callable[[Any], Any], lazy: Iterable[Any]) -> list[Any]:
     """Samples that torch's loader collates into the transformed batch of these."""
-    samples = reader.call(batch_transform, list, lazy)
+    samples = active_loader.call(batch_transform, list, lazy)
     return _split(batch_transform(default_collate(samples)), len(samples))
 
 

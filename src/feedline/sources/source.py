@@ -104,7 +104,15 @@ class Source(Transformable):
 
 
 class FieldSource(Source):
-    """A dataset with a column for each leaf of `fields`."""
+    """A dataset with a column for each leaf of `fields`.
+
+    A subclass needs only a constructor, which does this:
+
+    1. `split_fields(fields)` gives the layout of a sample, and its leaves by name.
+    2. It makes a `Storage`, and for each leaf a `Column`; for `Marker.INDEX`, an `IndexColumn`.
+    3. If some are `ChunkedColumn`s, `give_cache` gives them the shared cache.
+    4. `_set_columns` takes the layout, the columns and the storage.
+    """
 
     #: In `fields`, stands for the sample's index.
     INDEX = Marker.INDEX
@@ -127,7 +135,10 @@ class FieldSource(Source):
         ahead_bytes = _READ_AHEAD_BYTES * (1 if self.blocks() is None else 64)
         self._rows_ahead = max(ahead_bytes // (1 + sum(c.row_bytes for c in columns)), 1)
         has_text = any(column.is_text for column in columns)
-        self._builders = layout.builder(False), layout.builder(True, has_text)
+        self._build_sample, self._build_batch = (
+            layout.builder(False),
+            layout.builder(True, has_text),
+        )
 
     def __len__(self) -> int:
         return self._length
@@ -169,7 +180,7 @@ class FieldSource(Source):
                 batch.append(column.batch(indices, context))
         except OSError as error:
             raise _blame(column, error) from error
-        return self._builders[1](batch)
+        return self._build_batch(batch)
 
     def _raw_samples(self, indices: Indices) -> Iterator[Any]:
         for start in range(0, len(indices), self._rows_ahead):
@@ -190,7 +201,7 @@ class FieldSource(Source):
                 values.append(column.row(index))
         except OSError as error:
             raise _blame(column, error) from error
-        return self._builders[0](values)
+        return self._build_sample(values)
 
     _raw_sample = _read_sample
 
@@ -201,7 +212,7 @@ class FieldSource(Source):
                 values.append(column.rows(indices))
         except OSError as error:
             raise _blame(column, error) from error
-        return map(self._builders[0], zip(*values, strict=True))
+        return map(self._build_sample, zip(*values, strict=True))
 
 
 def _blame(column: Column, error: OSError) -> OSError:

@@ -31,7 +31,10 @@ class Stat(NamedTuple):
 
 
 class File:
-    """A file as it was when a dataset was made. Make it before you look inside."""
+    """A file as it was when a dataset was made.
+
+    Make it before reading the file's header, so that a change in between is noticed.
+    """
 
     def __init__(self, storage: Storage, path: str) -> None:
         self.path = path
@@ -75,7 +78,7 @@ class Storage(ABC):
 
     @abstractmethod
     def read_ranges(self, ranges: Ranges, out: Bytes | list[memoryview]) -> None:
-        """Fill a buffer, or a row of an array, from each range."""
+        """Fill a buffer, or a row of an array, from each range. Its size is the range's length."""
 
     @abstractmethod
     def read_files(self, paths: Sequence[str]) -> list[Bytes]:

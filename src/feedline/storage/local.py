@@ -93,7 +93,7 @@ class LocalStorage(Storage):
         descriptor.check(file, read_into(descriptor.fd, out, offset))
 
     def read_ranges(self, ranges: Ranges, out: Bytes | list[memoryview]) -> None:
-        files, owners, offsets = ranges
+        files, file_numbers, offsets = ranges
         if self._slow_reads and not self._prefetched:
             self.prefetch_ranges(ranges, np.array(list(map(len, out))))
         # Timed from here, or the cost of prefetching would keep it turned on.
@@ -102,29 +102,33 @@ class LocalStorage(Storage):
         many = count >= _FEWEST_MAPPED_RANGES and size < count * _MAPPED_RANGE_BYTES
         if isinstance(out, list) or not many:
             self._read_each(ranges, out)
-        elif owners is None:
+        elif file_numbers is None:
             handle(files[0], _Descriptor).copy_mapped(files[0], offsets, out)
-        elif count >= 32 * len(used := set(owners.tolist())):
-            for owner in used:
-                chosen = np.flatnonzero(owners == owner)
+        elif count >= 32 * len(used := set(file_numbers.tolist())):
+            for file_number in used:
+                chosen = np.flatnonzero(file_numbers == file_number)
                 part = np.empty((len(chosen), out.shape[1]), np.uint8)
-                handle(files[owner], _Descriptor).copy_mapped(files[owner], offsets[chosen], part)
+                handle(files[file_number], _Descriptor).copy_mapped(
+                    files[file_number], offsets[chosen], part
+                )
                 out[chosen] = part
         else:
             self._read_each(ranges, out)
         self._note_time(start, count, _CACHED_RANGE_S, size)
 
     def _read_each(self, ranges: Ranges, out: Any) -> None:
-        files, owners, offsets = ranges
-        if owners is None:
+        files, file_numbers, offsets = ranges
+        if file_numbers is None:
             descriptor = handle(files[0], _Descriptor)
             fds = [descriptor.fd] * len(offsets)
             descriptor.check(files[0], all(map(read_into, fds, out, offsets.tolist())))
             return
         # Keeping files open only pays if they are likely to be needed before they are closed.
         keep = len(files) <= MOST_OPEN_FILES
-        for owner, offset, buffer in zip(owners.tolist(), offsets.tolist(), out, strict=True):
-            file = files[owner]
+        for file_number, offset, buffer in zip(
+            file_numbers.tolist(), offsets.tolist(), out, strict=True
+        ):
+            file = files[file_number]
             descriptor = handle(file, _Descriptor) if keep else _Descriptor(file.path)
             descriptor.check(file, read_into(descriptor.fd, buffer, offset))
 
@@ -171,17 +175,17 @@ class LocalStorage(Storage):
         return self._slow_reads > 0
 
     def prefetch_ranges(self, ranges: Ranges, sizes: Indices | int) -> None:
-        files, owners, offsets = ranges
+        files, file_numbers, offsets = ranges
         self._prefetched += len(offsets)
         if not self._request_bytes:
             fits = sum(file.size for file in files) < host.free_memory() // 4
             self._request_bytes = _WIDE_REQUEST_BYTES if fits else 4096
         step = self._request_bytes
         firsts, ends = (offsets // step).tolist(), (-(-(offsets + sizes) // step)).tolist()
-        numbers = [0] * len(offsets) if owners is None else owners.tolist()
-        for owner, first, end in sorted(set(zip(numbers, firsts, ends, strict=True))):
+        numbers = [0] * len(offsets) if file_numbers is None else file_numbers.tolist()
+        for file_number, first, end in sorted(set(zip(numbers, firsts, ends, strict=True))):
             with contextlib.suppress(OSError):  # Reading it will tell.
-                descriptor = handle(files[owner], _Descriptor)
+                descriptor = handle(files[file_number], _Descriptor)
                 mapped.start_reading(descriptor.fd, first * step, (end - first) * step)
 
     def prefetch_files(self, paths: Sequence[str]) -> None:

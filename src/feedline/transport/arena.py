@@ -111,7 +111,7 @@ class Arena:
         self._lent: set[Region] = set()
         self._leased: list[Region] = []
         #: Segments that workers should unmap. Whoever tells them clears the list.
-        self.dropped: list[Address] = []
+        self._dropped: list[Address] = []
         self._most_leases = min(256, most_open_files() // 8)  # Each holds a descriptor.
         _arenas.add(self)
 
@@ -140,6 +140,11 @@ class Arena:
                     return None if pinned is None else pinned[offset : offset + size]
         return None
 
+    def take_dropped(self) -> list[Address]:
+        """The segments that have been given up since the last call, for workers to unmap."""
+        dropped, self._dropped = self._dropped, []
+        return dropped
+
     def take_back(self, region: Region, used: int, reusable: bool = True) -> None:
         """End a loan. `reusable` is false if a worker may still read or write the segment."""
         with _lock:
@@ -160,7 +165,7 @@ class Arena:
         self._leased = still
 
     def _drop(self, region: Region) -> None:
-        self.dropped.append(region.segment.address)
+        self._dropped.append(region.segment.address)
         region.close()
 
     def _detach_leased(self) -> None:
@@ -181,7 +186,7 @@ class Arena:
     def _disown(self) -> None:
         for region in (*self._free, *self._lent):
             region.close()
-        self._free, self._lent, self.dropped = [], set(), []
+        self._free, self._lent, self._dropped = [], set(), []
 
 
 _arenas: weakref.WeakSet[Arena] = weakref.WeakSet()

@@ -47,13 +47,13 @@ class Monitor:
         self._stepped_s = self._longest_step_s = 0.0
         self._delivered = 0
 
-    def note_wait(self, seconds: float) -> None:
+    def record_wait(self, seconds: float) -> None:
         self._waited_s += seconds
 
-    def note_delivered(self, batches: int) -> None:
+    def record_delivered(self, batches: int) -> None:
         self._delivered += batches
 
-    def note(self, cost: Cost) -> None:
+    def record(self, cost: Cost) -> None:
         self._cost.add(cost)
         self._tasks += 1
         self._worker_bytes = max(self._worker_bytes, cost.worker_bytes)

@@ -63,7 +63,7 @@ class Trial:
         self._batches, self._load_s = self._cost.batches, self._cost.fetch_s + self._cost.collate_s
         self._waited_s = 0.0
 
-    def note_wait(self, seconds: float) -> None:
+    def record_wait(self, seconds: float) -> None:
         self._waited_s += seconds
 
     def _measured(self) -> tuple[float, float]:

@@ -17,6 +17,8 @@ _DEATHS_WITHOUT_PROGRESS = 50
 
 
 class Death(NamedTuple):
+    """A worker's exit, and the sample that it held."""
+
     #: Such as "DataLoader worker 1 (pid 99)".
     worker: str
     exit_code: int | None
@@ -58,8 +60,13 @@ class Recovery:
         self._strikes: Counter[Any] = Counter()
         self._since_progress = 0
 
-    def note_progress(self) -> None:
+    def record_progress(self) -> None:
         self._since_progress = 0
+
+    def limit_workers(self, count: int) -> int:
+        """Memory has run out with more workers than this. Returns the new limit."""
+        self.most_workers = max(1, count)
+        return self.most_workers
 
     def judge(self, death: Death) -> None:
         """Raises unless the worker should be replaced and its work redone."""

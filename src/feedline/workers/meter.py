@@ -23,7 +23,8 @@ class Meter:
 
     def load(self, fetcher: Fetcher, task: Task, sink: Sink) -> Cost:
         """Have the fetcher load a task. Returns its cost, with this process's share added."""
-        fetcher.cost, cpu_before = Cost(), time.process_time()
+        fetcher.count_into(Cost())
+        cpu_before = time.process_time()
         fetcher.load_task(task, sink)
         cost, now = fetcher.cost, time.perf_counter()
         cost.cpu_s = time.process_time() - cpu_before

@@ -24,16 +24,27 @@ class Outbox(Sink):
     """One task's outcomes."""
 
     def __init__(
-        self, request: Request, region: Region, fetcher: Fetcher, channel: Channel, place: str
+        self,
+        request: Request,
+        region: Region,
+        fetcher: Fetcher,
+        channel: Channel,
+        process_name: str,
     ) -> None:
         super().__init__()
-        self._request, self._fetcher, self._channel, self._place = request, fetcher, channel, place
+        self._request, self._fetcher, self._channel, self._process_name = (
+            request,
+            fetcher,
+            channel,
+            process_name,
+        )
         self._writer = Writer(region, exact=request.part is not None)
         self._part = PartWriter(self._writer, *request.part) if request.part else None
         self.allocate = (self._part or self._writer).empty
         self.started = time.perf_counter()
         self._lock = threading.Lock()
-        self._added = 0
+        #: How many outcomes there have been, and how many of them have left the list for good.
+        self._added = self._sent = 0
         self._encoding_s = 0.0
         self._inline_bytes = 0
 
@@ -45,11 +56,11 @@ class Outbox(Sink):
             self._encoding_s += time.perf_counter() - start
         self.outcomes.append(outcome)
         self._added += 1
-        return not self._fetcher.held[STOP]
+        return not self._fetcher.cells[STOP]
 
     def _encode(self, outcome: Any, number: int) -> tuple[int, codec.Encoded]:
         if type(outcome) is Failure:
-            outcome.detached(self._place)
+            outcome.detached(self._process_name)
         try:
             if type(outcome) is not Raw:
                 return SINGLE, self._pickle(outcome)
@@ -60,7 +71,7 @@ class Outbox(Sink):
             keys = self._request.task.keys[number]
             stream = isinstance(self._fetcher, StreamFetcher)
             batch = "a batch of the stream" if stream else f"the batch of indices {describe(keys)}"
-            failure = Failure(error, f"pickling {batch}").detached(self._place)
+            failure = Failure(error, f"pickling {batch}").detached(self._process_name)
             return SINGLE, self._pickle(failure)
 
     def _pickle(self, value: Any) -> codec.Encoded:
@@ -69,9 +80,9 @@ class Outbox(Sink):
         return codec.encode(value, self._writer)
 
     def _take_items(self, count: int) -> list[tuple[int, Any]]:
-        outcomes, first = self.outcomes[:count], self.sent
+        outcomes, first = self.outcomes[:count], self._sent
         del self.outcomes[:count]
-        self.sent += count
+        self._sent += count
         items = None
         if count > 1 and all(type(outcome) is Raw for outcome in outcomes):
             try:
@@ -91,7 +102,7 @@ class Outbox(Sink):
     def send_early(self) -> None:
         with self._lock:
             count = len(self.outcomes)
-            if 0 < count < len(self._request.task.numbers) - self.sent:
+            if 0 < count < len(self._request.task.numbers) - self._sent:
                 items = self._take_items(count)
                 reply = Reply(self._request.number, count, items, self._writer.used, [])
                 self._channel.post((REPLY, reply))

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a pool of workers, wherever they run."""
+"""What a `Session` asks of a pool of workers, wherever they run."""
 
 from __future__ import annotations
 
@@ -16,16 +16,22 @@ class Result(NamedTuple):
     #: The batches that are now finished, possibly none, and an outcome for each.
     numbers: range
     outcomes: Sequence[Any]
-    #: None, or one for each outcome: a stream's place, or the dataset's own state.
+    #: Empty, or one for each outcome: a stream's `ReplicaStatus`, or the dataset's own state.
     notes: Sequence[Any]
     worker: int
-    #: Comes once for each task, with its last news, and with when it ran on `perf_counter`.
+    #: Comes once for each task, with its last news.
     cost: Cost | None
+    #: When the task ran, on `perf_counter`. It counts only beside a cost.
     span: tuple[float, float]
 
 
 class Pool(Protocol):
-    """Workers that share one `Recipe`. Every batch that is submitted is reported exactly once."""
+    """Workers that share one `Recipe`. Every batch that is submitted is reported exactly once.
+
+    Each worker calls `fetch.startup.start_fetcher` once. For a task it calls `Meter.load` with an
+    `Outbox`, whose replies `messages.decode_outcomes` turns into outcomes in the trainer.
+    `ray/worker.py` is the shortest example.
+    """
 
     @property
     def size(self) -> int:
@@ -46,7 +52,10 @@ class Pool(Protocol):
         """New workers get the dataset as it was when the pool began."""
 
     def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
-        """Never blocks. Any worker may take a task that names none; `parts` is a suggestion."""
+        """Never blocks. Any worker may take a task that names none.
+
+        `parts` workers may share the task's one batch. A pool is free to ignore that.
+        """
 
     def poll(self, timeout_s: float) -> list[Result]:
         """Wait at most so long for news. Raises if a worker has died and cannot be replaced."""

@@ -37,7 +37,7 @@ class _Block(NamedTuple):
     """A block that some boxes need."""
 
     key: int
-    owner: int
+    file_number: int
     corner: Shape
     shape: Shape
     #: For each box that it overlaps: the overlap's place in that box's array, and in the block.
@@ -76,15 +76,15 @@ class ChunkedColumn(MultiFileColumn):
         self._slabs_for_boxes = self._chunks_per_slab == 1 or (small and holds_everything)
         self._slabs_for_rows = self._slabs_for_boxes or ring.fits(self._slab_bytes)
 
-    def _load(self, owner: int, corner: Shape, out: NDArray[Any]) -> None:
+    def _load(self, file_number: int, corner: Shape, out: NDArray[Any]) -> None:
         """Fill `out` from the box at `corner` in a file. It consists of whole chunks."""
         raise NotImplementedError
 
-    def _load_rows(self, owners: Indices, rows: Indices, out: NDArray[Any]) -> None:
+    def _load_rows(self, file_numbers: Indices, rows: Indices, out: NDArray[Any]) -> None:
         """Like `_load`, for single rows that share no chunk with another."""
         rest = (0,) * len(self.shape)
-        for owner, row, target in zip(owners.tolist(), rows.tolist(), out, strict=True):
-            self._load(owner, (row, *rest), target)
+        for file_number, row, target in zip(file_numbers.tolist(), rows.tolist(), out, strict=True):
+            self._load(file_number, (row, *rest), target)
 
     def blocks(self) -> Blocks | None:
         rows = self._chunks[0]
@@ -95,39 +95,43 @@ class ChunkedColumn(MultiFileColumn):
         return Blocks(np.concatenate(ends), self._slab_bytes, self._ring.limit)
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
-        owners, rows = self._locate(corners[:, 0])
+        file_numbers, rows = self._locate(corners[:, 0])
         out = out.reshape(-1, *size)
         whole_rows = size[1:] == self.shape
         own_chunks = whole_rows and size[0] == self._chunks[0] == 1
         if own_chunks and not self._holds_everything:
-            self._load_rows(owners, rows, out)  # They would be evicted before the next epoch.
+            self._load_rows(file_numbers, rows, out)  # They would be evicted before the next epoch.
             return
         slabs = self._slabs_for_rows if whole_rows else self._slabs_for_boxes
         left = np.arange(len(out))
         if slabs and size[0] <= self._chunks[0] and self._ring.fits(self._slab_bytes):
-            left = np.flatnonzero(~self._copy_from_slabs(owners, rows, corners, size, out))
+            left = np.flatnonzero(~self._copy_from_slabs(file_numbers, rows, corners, size, out))
         if len(left) and own_chunks:
-            owners, rows = owners[left], rows[left]
+            file_numbers, rows = file_numbers[left], rows[left]
             loaded = out if len(left) == len(out) else np.empty((len(left), *size), self.dtype)
-            self._load_rows(owners, rows, loaded)
-            keys = self._first_slabs.take(owners) + rows + self._first_key
+            self._load_rows(file_numbers, rows, loaded)
+            keys = self._first_slabs.take(file_numbers) + rows + self._first_key
             self._ring.put(keys, byte_rows(loaded, len(left)))
             if loaded is not out:
                 out[left] = loaded
         elif len(left):
             local = corners[left]
             local[:, 0] = rows[left]
-            boxes = zip(owners[left].tolist(), local.tolist(), left.tolist(), strict=True)
-            blocks = self._split([(owner, corner, out[n]) for owner, corner, n in boxes], slabs)
+            boxes = zip(file_numbers[left].tolist(), local.tolist(), left.tolist(), strict=True)
+            blocks = self._split(
+                [(file_number, corner, out[n]) for file_number, corner, n in boxes], slabs
+            )
             # Blocks that another worker is decoding come last, when they are likely to be ready.
             for block in [block for block in blocks if not self._serve(block, wait=False)]:
                 self._serve(block, wait=True)
 
-    def _in_slabs(self, owners: Indices, rows: Indices, corners: Indices) -> tuple[Indices, ...]:
+    def _in_slabs(
+        self, file_numbers: Indices, rows: Indices, corners: Indices
+    ) -> tuple[Indices, ...]:
         """Each box's slab, its first row there, and its offset in bytes there."""
         slabs, within = np.divmod(rows, self._chunks[0])
         starts = corners.dot(self._slab_strides) + (within - corners[:, 0]) * self.row_bytes
-        return slabs + self._first_slabs.take(owners), within, starts
+        return slabs + self._first_slabs.take(file_numbers), within, starts
 
     def _slabs_to_load(self, corners: Indices, size: Shape) -> Indices:
         """The slabs in which the boxes begin, if all of each will be decoded and is not cached."""
@@ -137,11 +141,11 @@ class ChunkedColumn(MultiFileColumn):
         return slabs.compress(wanted & ~ring.valid(ring.tickets(slabs + self._first_key)))
 
     def _copy_from_slabs(
-        self, owners: Indices, rows: Indices, corners: Indices, size: Shape, out: NDArray[Any]
+        self, file_numbers: Indices, rows: Indices, corners: Indices, size: Shape, out: NDArray[Any]
     ) -> NDArray[np.bool_]:
         """Copy the boxes that lie inside one cached slab, and say which those were."""
         ring = self._ring
-        slabs, within, starts = self._in_slabs(owners, rows, corners)
+        slabs, within, starts = self._in_slabs(file_numbers, rows, corners)
         tickets = ring.tickets(slabs + self._first_key)
         if size[0] > 1:
             crossing = within + size[0] > self._chunks[0]
@@ -156,20 +160,20 @@ class ChunkedColumn(MultiFileColumn):
         """The blocks that the boxes overlap. A box is its file, its corner and its array."""
         steps = (self._chunks[0], *self.shape) if slabs else self._chunks
         parts: dict[tuple[int, Shape], list[tuple[NDArray[Any], Slices]]] = defaultdict(list)
-        for owner, corner, target in boxes:
+        for file_number, corner, target in boxes:
             for overlap in itertools.product(*map(_overlaps, corner, target.shape, steps)):
                 place, in_box, in_block = zip(*overlap, strict=True)
-                parts[owner, place].append((target[in_box], in_block))
+                parts[file_number, place].append((target[in_box], in_block))
         blocks = []
-        for (owner, place), wanted in parts.items():
-            key = self._first_slabs.item(owner) + place[0]
+        for (file_number, place), wanted in parts.items():
+            key = self._first_slabs.item(file_number) + place[0]
             if not slabs:
                 in_slab = sum(map(operator.mul, place[1:], self._grid_strides[1:]))
                 key = self._slab_count + key * self._chunks_per_slab + in_slab
             start = tuple(number * step for number, step in zip(place, steps, strict=True))
-            extents = (self._lengths.item(owner), *self.shape)
+            extents = (self._lengths.item(file_number), *self.shape)
             shape = tuple(map(lambda n, at, end: min(n, end - at), steps, start, extents))
-            blocks.append(_Block(self._first_key + key, owner, start, shape, wanted))
+            blocks.append(_Block(self._first_key + key, file_number, start, shape, wanted))
         return blocks
 
     def _serve(self, block: _Block, wait: bool) -> bool:
@@ -183,7 +187,7 @@ class ChunkedColumn(MultiFileColumn):
         with ring.claim(claim, wait) if ring.fits(size) else nullcontext(True) as granted:
             if granted and not self._serve_from_cache(block):
                 data = np.empty(block.shape, self.dtype)
-                self._load(block.owner, block.corner, data)
+                self._load(block.file_number, block.corner, data)
                 ring.put(np.array([block.key]), byte_rows(data, 1))
                 block.hand_out(data)
         return granted

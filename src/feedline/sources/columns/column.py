@@ -30,7 +30,10 @@ class Blocks(NamedTuple):
 
 
 class Column:
-    """One field of a dataset. Subclasses implement `read_boxes`, and other reads to be faster."""
+    """One field of a dataset. Subclasses implement `read_boxes`, and other reads to be faster.
+
+    A box is a rectangular slice, given by its first index on each axis, the corner, and its size.
+    """
 
     #: Whether it holds data, which `Windows` can cut, and not a fact about each sample.
     has_data = True
@@ -148,8 +151,8 @@ class PathColumn(Column):
         self.prefix, self.files, self._ends = prefix, files, ends
 
     def rows(self, indices: Indices) -> list[Any]:
-        owners = indices if self._ends is None else self._ends.searchsorted(indices, "right")
-        return [self.prefix + self.files[owner] for owner in owners.tolist()]
+        file_numbers = indices if self._ends is None else self._ends.searchsorted(indices, "right")
+        return [self.prefix + self.files[file_number] for file_number in file_numbers.tolist()]
 
     def row(self, index: Any) -> Any:
         return self.prefix + self.files[index] if self._ends is None else super().row(index)

@@ -49,11 +49,11 @@ class CompressedColumn(ChunkedColumn):
         """Where the boxes lie, if each is within one chunk that is a plain array of whole rows."""
         if not self._needs_no_cache:
             return None
-        owners, rows = self._locate(corners[:, 0])
-        slabs, within, starts = self._in_slabs(owners, rows, corners)
+        file_numbers, rows = self._locate(corners[:, 0])
+        slabs, within, starts = self._in_slabs(file_numbers, rows, corners)
         if size[0] > 1 and within.max() + size[0] > self._chunks[0]:
             return None
-        return owners, starts + self._offsets.take(slabs)
+        return file_numbers, starts + self._offsets.take(slabs)
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
         if places := self._places_in_files(corners, size):
@@ -69,19 +69,19 @@ class CompressedColumn(ChunkedColumn):
             numbers = (slabs[:, None] * each + np.arange(each)).ravel()
             self._reader.storage.prefetch_ranges(*self._ranges(numbers))
 
-    def _load_rows(self, owners: Indices, rows: Indices, out: NDArray[Any]) -> None:
+    def _load_rows(self, file_numbers: Indices, rows: Indices, out: NDArray[Any]) -> None:
         if self._chunks[1:] != self.shape or self._reader.dtype != self.dtype:
-            super()._load_rows(owners, rows, out)
+            super()._load_rows(file_numbers, rows, out)
             return
         targets = out.reshape(len(out), -1, 1).view(np.uint8)
-        for _ in self._decode_each(rows + self._first_slabs.take(owners), targets):
+        for _ in self._decode_each(rows + self._first_slabs.take(file_numbers), targets):
             pass
 
-    def _load(self, owner: int, corner: Shape, out: NDArray[Any]) -> None:
+    def _load(self, file_number: int, corner: Shape, out: NDArray[Any]) -> None:
         chunks, dtype = self._chunks, self._reader.dtype
         starts = list(itertools.product(*map(range, [0] * out.ndim, out.shape, chunks)))
         numbers = ((np.array(starts) + corner) // chunks).dot(self._grid_strides)
-        numbers += self._first_slabs[owner] * self._chunks_per_slab
+        numbers += self._first_slabs[file_number] * self._chunks_per_slab
         decoded = out if (out.shape, out.dtype) == (chunks, dtype) else np.empty(chunks, dtype)
         targets = [decoded.reshape(-1, 1).view(np.uint8)] * len(starts)
         for start, _ in zip(starts, self._decode_each(numbers, targets), strict=True):
@@ -91,9 +91,9 @@ class CompressedColumn(ChunkedColumn):
 
     def _ranges(self, numbers: Indices) -> tuple[Ranges, Indices]:
         files = self._reader.files
-        owners = self._owners_of(numbers // self._chunks_per_slab) if len(files) > 1 else None
+        file_numbers = self._owners_of(numbers // self._chunks_per_slab) if len(files) > 1 else None
         sizes = self._sizes.take(numbers).astype(np.int64)
-        return (files, owners, self._offsets.take(numbers)), sizes
+        return (files, file_numbers, self._offsets.take(numbers)), sizes
 
     def _owners_of(self, slabs: Any) -> Any:
         return self._first_slabs.searchsorted(slabs, "right") - 1
@@ -110,10 +110,10 @@ class CompressedColumn(ChunkedColumn):
             try:
                 self._decode(*chunk)
             except ValueError as error:
-                owner = self._owners_of(slab := number // self._chunks_per_slab)
-                row = (slab - self._first_slabs[owner]) * self._chunks[0]
+                file_number = self._owners_of(slab := number // self._chunks_per_slab)
+                row = (slab - self._first_slabs[file_number]) * self._chunks[0]
                 raise OSError(
-                    f"{self._reader.files[owner].path!r} has a corrupt chunk at row {row} "
+                    f"{self._reader.files[file_number].path!r} has a corrupt chunk at row {row} "
                     f"(byte {self._offsets[number]:,}): {error}"
                 ) from None
             yield

@@ -33,8 +33,8 @@ class MultiFileColumn(Column):
 
     def _locate(self, rows: Indices) -> tuple[Indices, Indices]:
         """Each row's file, and its number there."""
-        owners = self._ends.searchsorted(rows, "right")
-        return owners, rows - self._starts.take(owners)
+        file_numbers = self._ends.searchsorted(rows, "right")
+        return file_numbers, rows - self._starts.take(file_numbers)
 
 
 class BoxReader:
@@ -46,11 +46,11 @@ class BoxReader:
         self.storage, self.files, self.dtype, self.strides = storage, files, dtype, strides
 
     def _ranges(self, places: Places, size: Shape) -> Ranges:
-        owners, starts = places
+        file_numbers, starts = places
         offsets = run_offsets(starts, size, self.strides, self.dtype.itemsize)
-        if owners is None or len(self.files) == 1:
+        if file_numbers is None or len(self.files) == 1:
             return self.files, None, offsets
-        return self.files, owners.repeat(len(offsets) // len(starts)), offsets
+        return self.files, file_numbers.repeat(len(offsets) // len(starts)), offsets
 
     def read(self, places: Places, size: Shape, out: NDArray[Any]) -> None:
         stored = out if self.dtype == out.dtype else np.empty_like(out, self.dtype)
@@ -89,9 +89,9 @@ class MixedColumn(MultiFileColumn):
 
     def _split(self, corners: Indices) -> list[tuple[Column, list[int], Indices]]:
         """Each group's column, the places of its boxes, and their corners in it."""
-        owners, local = self._locate(corners[:, 0])[0], corners.copy()
-        local[:, 0] -= self._shifts.take(owners)
-        groups = group_places(self._group_of.take(owners))
+        file_numbers, local = self._locate(corners[:, 0])[0], corners.copy()
+        local[:, 0] -= self._shifts.take(file_numbers)
+        groups = group_places(self._group_of.take(file_numbers))
         return [(self._groups[n][0], places, local[places]) for n, places in groups.items()]
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
@@ -108,8 +108,8 @@ class MixedColumn(MultiFileColumn):
         ends, found = [self._ends], []
         for column, members in self._groups:
             if (blocks := column.blocks()) is not None:
-                owners = np.array(members)[column.file_ends().searchsorted(blocks.ends)]
-                ends.append(blocks.ends + self._shifts[owners])
+                file_numbers = np.array(members)[column.file_ends().searchsorted(blocks.ends)]
+                ends.append(blocks.ends + self._shifts[file_numbers])
                 found.append(blocks)
         if not found:
             return None

@@ -43,8 +43,8 @@ class FlatColumn(MultiFileColumn):
         """`starts` are the boxes' offsets in the whole column."""
         if len(self._origins) == 1:
             return None, starts + self._origins
-        owners = self._ends.searchsorted(rows, "right")
-        return owners, starts + self._origins.take(owners)
+        file_numbers = self._ends.searchsorted(rows, "right")
+        return file_numbers, starts + self._origins.take(file_numbers)
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
         self._reader.read(self._places(corners[:, 0], corners.dot(self._strides)), size, out)
@@ -76,7 +76,7 @@ class FlatColumn(MultiFileColumn):
         out = np.empty(size, reader.dtype)
         if not out.size or not is_one_run(size, self._strides, out.itemsize):
             return super().box(corner, size)
-        owner = bisect.bisect_right(self._ends.data, corner[0])
-        offset = self._origins.item(owner) + sum(map(operator.mul, corner, self._strides))
-        reader.storage.read_range(reader.files[owner], offset, out.reshape(-1).view(np.uint8))
+        file_number = bisect.bisect_right(self._ends.data, corner[0])
+        offset = self._origins.item(file_number) + sum(map(operator.mul, corner, self._strides))
+        reader.storage.read_range(reader.files[file_number], offset, out.reshape(-1).view(np.uint8))
         return out.astype(self.dtype, copy=False)

@@ -115,9 +115,9 @@ class UnpackedColumn(Column):
         self._column.read_boxes(corners, size, stored)
         values = out.reshape(len(out), -1)
         counts = stored.reshape(values.shape).view(self._counts.dtype)
-        owners = self.file_ends().searchsorted(corners[:, :1], "right")
-        np.multiply(counts, self._scales[owners], values, dtype=self._counts.scaled)
-        values += self._offsets[owners]
+        file_numbers = self.file_ends().searchsorted(corners[:, :1], "right")
+        np.multiply(counts, self._scales[file_numbers], values, dtype=self._counts.scaled)
+        values += self._offsets[file_numbers]
         for limits, is_missing in (
             (self._counts.missing, np.equal),
             (self._counts.least, np.less),

@@ -28,19 +28,21 @@ class H5pyColumn(MultiFileColumn):
         self.is_text = not self.shape and h5py.check_string_dtype(self.dtype) is not None
 
     def read_rows(self, indices: Indices, out: NDArray[Any]) -> None:
-        owners, rows = self._locate(indices)
-        for owner, places in group_places(owners).items():
-            self._read(owner, rows[places].tolist(), out, places)
+        file_numbers, rows = self._locate(indices)
+        for file_number, places in group_places(file_numbers).items():
+            self._read(file_number, rows[places].tolist(), out, places)
 
     def read_boxes(self, corners: Indices, size: Shape, out: NDArray[Any]) -> None:
         local = corners.copy()
-        owners, local[:, 0] = self._locate(corners[:, 0])
-        for owner, places in group_places(owners).items():
+        file_numbers, local[:, 0] = self._locate(corners[:, 0])
+        for file_number, places in group_places(file_numbers).items():
             boxes = [box_slices(corner, size) for corner in local[places].tolist()]
-            self._read(owner, boxes, out.reshape(-1, *size), places)
+            self._read(file_number, boxes, out.reshape(-1, *size), places)
 
-    def _read(self, owner: int, keys: list[Any], out: NDArray[Any], places: list[int]) -> None:
-        file = self._files[owner][0]
+    def _read(
+        self, file_number: int, keys: list[Any], out: NDArray[Any], places: list[int]
+    ) -> None:
+        file = self._files[file_number][0]
         try:
             opened = handle(file, Handle)
             if opened.pid != os.getpid():  # HDF5 does not promise that handles survive a fork.
@@ -55,7 +57,7 @@ class H5pyColumn(MultiFileColumn):
         except OSError as error:
             raise OSError(f"h5py cannot read {file.path!r}: {error}") from None
         finally:
-            for watched in self._files[owner]:  # HDF5 reads zeros past the end of a file.
+            for watched in self._files[file_number]:  # HDF5 reads zeros past the end of a file.
                 watched.compare(*self._storage.stat(watched.path)[:2])
 
 
@@ -67,9 +69,9 @@ class H5pyChunkedColumn(ChunkedColumn):
         super().__init__(column.name, lengths, column.shape, column.dtype, chunks)
         self._column = column
 
-    def _load(self, owner: int, corner: Shape, out: NDArray[Any]) -> None:
-        first_row = self._starts[owner] + corner[0]
+    def _load(self, file_number: int, corner: Shape, out: NDArray[Any]) -> None:
+        first_row = self._starts[file_number] + corner[0]
         self._column.read_boxes(np.array([(first_row, *corner[1:])]), out.shape, out)
 
-    def _load_rows(self, owners: Indices, rows: Indices, out: NDArray[Any]) -> None:
-        self._column.read_rows(rows + self._starts.take(owners), out[:, 0])
+    def _load_rows(self, file_numbers: Indices, rows: Indices, out: NDArray[Any]) -> None:
+        self._column.read_rows(rows + self._starts.take(file_numbers), out[:, 0])

@@ -146,8 +146,7 @@ class LocalPool:
 
     def poll(self, timeout_s: float) -> list[Result]:
         processes = self._processes
-        if self._arena.dropped:
-            dropped, self._arena.dropped = self._arena.dropped, []
+        if dropped := self._arena.take_dropped():
             for worker in processes.staying:
                 worker.child.channel.post((messages.FORGET, dropped))
         if self._backlog:
@@ -198,7 +197,7 @@ class LocalPool:
                 self._arena.take_back(pending.region, reply.used_bytes, reply.reusable)
             cost.transfer_s += time.perf_counter() - start
             if self._recovery:
-                self._recovery.note_progress()
+                self._recovery.record_progress()
         return Result(task.epoch, numbers, outcomes, reply.notes, worker, cost, reply.span)
 
     def _gather(self, pending: _Pending, reply: Reply, part: Any) -> list[Any]:
@@ -251,7 +250,7 @@ class LocalPool:
             raise RuntimeError(str(death))
         self._recovery.judge(death)
         if starved:
-            self._ceiling = self._recovery.most_workers = max(1, self.size)
+            self._ceiling = self._recovery.limit_workers(self.size)
         self.resize(self.size + (not worker.leaving))
         if not self.size:
             raise RuntimeError(f"{death}\nNo worker is left, and none can be started.")

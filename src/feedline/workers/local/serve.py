@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     num_workers: int
     board: Address
     slot: int
-    #: A `spawned.Source`. None for a forked worker, which has the recipe already.
+    #: A `spawned.RecipeSource`. None for a forked worker, which has the recipe already.
     source: Any
 
 
@@ -113,11 +113,12 @@ class _Worker:
         self._board.write_stacks_here(setup.slot)
         # Unwinding releases any lock that the dataset shares with other processes.
         handle_signal(signal.SIGTERM, lambda: sys.exit() if cells[STOP] else None)
-        self._place = f"DataLoader worker process {setup.worker_id}"
+        self._process_name = f"DataLoader worker process {setup.worker_id}"
         self._fetcher = start_fetcher(
             lambda: self._get_recipe(setup.source), setup.worker_id, setup.num_workers
         )
-        self._fetcher.held, self._ready = cells, True
+        self._fetcher.show_progress_in(cells)
+        self._ready = True
         self._channel.post((messages.READY, libraries.imported() if setup.source else []))
         return True
 
@@ -129,8 +130,8 @@ class _Worker:
         if request.segment not in self._regions:
             self._regions[request.segment] = Region(request.segment)
         region = self._regions[request.segment]
-        outbox = Outbox(request, region, fetcher, self._channel, self._place)
-        fetcher.allocate = outbox.allocate
+        outbox = Outbox(request, region, fetcher, self._channel, self._process_name)
+        fetcher.allocate_with(outbox.allocate)
         if len(request.task.numbers) > 1:
             self._early_replies.watch(outbox)
         cost = self._meter.load(fetcher, request.task, outbox)

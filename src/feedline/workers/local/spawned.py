@@ -22,7 +22,7 @@ from feedline.workers.local.child import Link
 from feedline.workers.local.template import serve_forks
 
 
-class Source(NamedTuple):
+class RecipeSource(NamedTuple):
     """Where a worker gets the user's code and the recipe."""
 
     #: What `multiprocessing` gives a new process: the main module's name, `sys.path` and so on.
@@ -54,7 +54,7 @@ def _main(handles: bytes, forked: bool, link: Link) -> None:
         _finalise()
 
 
-def _load_recipe(handles: bytes, source: Source) -> Recipe:
+def _load_recipe(handles: bytes, source: RecipeSource) -> Recipe:
     process: Any = multiprocessing.current_process()
     # While this is set, a script that lacks its `__main__` guard gets the usual error.
     process._inheriting = True

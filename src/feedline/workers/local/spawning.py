@@ -121,7 +121,7 @@ class Spawner:
             preparation = spawn.get_preparation_data("DataLoader worker")
         del preparation["authkey"]  # It may be pickled only as a process starts, and was then.
         self._segment, shipment, handles = shipping.store(recipe)
-        self.source = spawned.Source(preparation, shipment)
+        self.source = spawned.RecipeSource(preparation, shipment)
         self.clean = _clean_processes(context, handles)
         self.shares_queue = self.clean.forks  # A spare has started before its pool.
         self._started, self._more_pools = 0, more_pools

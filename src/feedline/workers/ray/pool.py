@@ -201,7 +201,7 @@ class RayPool:
             outcomes = decode_outcomes(reply, task, answer.memory, copy=True)
         assert reply.cost is not None
         reply.cost.transfer_s += time.perf_counter() - start
-        self._recovery.note_progress()
+        self._recovery.record_progress()
         lag_s = answer.clock_offset_s - clock_offset()
         span = (reply.span[0] + lag_s, reply.span[1] + lag_s)
         return Result(task.epoch, task.numbers, outcomes, (), worker.number, reply.cost, span)
@@ -217,7 +217,7 @@ class RayPool:
             return decode_outcomes(reply, task, memory, copy=False)
         finally:
             self._arena.take_back(region, size)
-            self._arena.dropped.clear()  # No worker has mapped them.
+            self._arena.take_dropped()  # No worker has mapped them.
 
     def _loading(self, worker: _Worker) -> tuple[str, Any]:
         """What a worker is at, in words and as a place in the run."""
@@ -240,7 +240,7 @@ class RayPool:
                 f"{error}"
             ) from None
         if worker.preparing is None:  # A lost node takes many at once: no failure to start.
-            self._recovery.note_progress()
+            self._recovery.record_progress()
         self._recovery.judge(Death(str(worker), None, *self._loading(worker), str(error), starved))
         # One by one, so that a batch which kills its worker can be named.
         tasks = [

@@ -71,15 +71,15 @@ class FeedlineWorker:
             # The store's memory is read-only, and datasets edit their samples in place.
             return shipping.deserialise([piece.copy() for piece in pieces], [])
 
-        self._place = f"DataLoader worker {worker_id} ({self.identify()})"
+        self._process_name = f"DataLoader worker {worker_id} ({self.identify()})"
         self._fetcher = start_fetcher(unpack, worker_id, count)
 
     def load(self, pickled_task: bytes) -> Answer:
         fetcher, region, channel = self._fetcher, self._region, _LastMessage()
         request = Request(0, pickle.loads(pickled_task), region.segment.address, None)
-        outbox = Outbox(request, region, fetcher, cast(Channel, channel), self._place)
+        outbox = Outbox(request, region, fetcher, cast(Channel, channel), self._process_name)
         # All that is allocated crosses the network, even what a user's collation then discards.
-        fetcher.allocate = outbox.allocate if fetcher.divisible else np.empty
+        fetcher.allocate_with(outbox.allocate if fetcher.divisible else np.empty)
         cost = self._meter.load(fetcher, request.task, outbox)
         if not outbox.send_last(cost):
             self._region = Region()

@@ -80,15 +80,15 @@ def _own_copy(number: int) -> int:
 class EpochAttributes:
     """Where an object keeps what its `set_epoch` has done."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, user_object: Any) -> None:
+        self._user_object = user_object
         #: What the call assigns, what of that is the number itself, and the lists that it may edit.
         self._assigned: list[Slot] = []
         self._numbers: list[Slot] = []
         self._sequences: list[Slot] = []
         #: Whether the call only stores its number, so that it can be undone by another.
         self.is_plain = True
-        self._add(target, "set_epoch", frozenset(), 0)
+        self._add(user_object, "set_epoch", frozenset(), 0)
         self.is_plain &= bool(self._numbers) and len(self._numbers) == len(self._assigned)
 
     def _add(self, holder: Any, method: str, assigned: frozenset[str], depth: int) -> None:
@@ -118,9 +118,9 @@ class EpochAttributes:
         """Differs from an earlier one if `set_epoch` has changed something in between."""
         return [_unboxed(getattr(holder, name, None)) for holder, name in self._assigned]
 
-    def mark(self) -> list[Any]:
+    def tag(self) -> list[Any]:
         """Put a copy in place of each int, so that even a call with the same number will show."""
-        marks = []
+        tags = []
         for holder, name in self._assigned:
             namespace = objects.attributes(holder)
             value = namespace.get(name) if type(namespace) is dict else None
@@ -128,13 +128,13 @@ class EpochAttributes:
                 value = namespace[name] = _own_copy(value)
             elif type(namespace) is dict and name not in namespace:
                 value = _MISSING
-            marks.append(value if type(value) is int or value is _MISSING else None)
-        return marks
+            tags.append(value if type(value) is int or value is _MISSING else None)
+        return tags
 
-    def has_marks(self, marks: list[Any]) -> bool:
+    def has_tags(self, tags: list[Any]) -> bool:
         return all(
-            mark is None or (objects.attributes(holder) or {}).get(name, _MISSING) is mark
-            for (holder, name), mark in zip(self._assigned, marks, strict=False)
+            tag is None or (objects.attributes(holder) or {}).get(name, _MISSING) is tag
+            for (holder, name), tag in zip(self._assigned, tags, strict=False)
         )
 
     def sequences(self) -> list[int | None]:
@@ -145,13 +145,13 @@ class EpochAttributes:
 
     def number(self) -> int | None:
         """The epoch that the object has, if it shows one."""
-        slots = [(self._target, "epoch"), *self._numbers]
+        slots = [(self._user_object, "epoch"), *self._numbers]
         values = (_unboxed(getattr(holder, name, None)) for holder, name in slots)
         return next((value for value in values if type(value) is int), None)
 
     def has_been_set(self) -> bool:
         """Whether the object has an epoch above 0 that is not the one its class begins with."""
-        number, kind = self.number(), type(self._target)
+        number, kind = self.number(), type(self._user_object)
         if number is None or number <= 0:
             return False
         names = ["epoch", *(name for _, name in self._numbers)]

@@ -10,7 +10,9 @@ from feedline.protocol import BatchSource
 from feedline.sources.containers import as_source, batch_transform_of, needs_getitems
 
 
-class Reading(NamedTuple):
+class FastPaths(NamedTuple):
+    """The shortcuts that a map dataset allows."""
+
     source: BatchSource | None
     #: Whether the dataset's `__getitems__` must get each batch whole.
     getitems: bool
@@ -22,7 +24,7 @@ class Reading(NamedTuple):
     runs_user_code: bool
 
 
-def reading_of(recipe: Recipe) -> Reading:
+def fast_paths_of(recipe: Recipe) -> FastPaths:
     dataset, batched = recipe.dataset, recipe.batched
     source = as_source(dataset) if batched else None
     getitems = batched and source is None and needs_getitems(dataset, recipe.seeder.is_per_sample)
@@ -31,5 +33,7 @@ def reading_of(recipe: Recipe) -> Reading:
         raise ValueError("a batch_transform needs batches, but batch_size is None")
     divisible = recipe.collates_by_default and not (getitems or batch_transform)
     if source is None or not divisible:
-        return Reading(source, getitems, batch_transform, divisible, False, True)
-    return Reading(source, getitems, batch_transform, divisible, source.pure, source.runs_user_code)
+        return FastPaths(source, getitems, batch_transform, divisible, False, True)
+    return FastPaths(
+        source, getitems, batch_transform, divisible, source.pure, source.runs_user_code
+    )
