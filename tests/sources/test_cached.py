@@ -284,6 +284,39 @@ def test_a_change_to_the_dataset_is_an_error_and_not_a_stale_epoch(change, reade
         next(iter(feedline.DataLoader(copy, 20, num_workers=int(reader == "worker"))))
 
 
+class Labelled(Counting):
+    def __init__(self):
+        self.labels, self.config = [0] * 200, {"offset": 0}
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        return self.labels[index] + self.config["offset"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda dataset: setattr(dataset, "labels", [0] * 199 + [1]),
+        lambda dataset: dataset.labels.__setitem__(199, 1),
+        lambda dataset: dataset.config.update(offset=1),
+    ],
+)
+def test_new_labels_or_settings_are_an_error(change, workers):
+    loader = feedline.DataLoader(cached := Cached(Labelled()), 20, num_workers=workers)
+    list(loader)
+    change(cached.dataset)
+    with pytest.raises(ValueError, match="was changed after Cached had stored"):
+        list(loader)
+
+
+def test_a_sparse_sample_is_freed():
+    cached = Cached([torch.eye(2).to_sparse()])
+    assert [weakref.ref(cached[0])() for _ in range(2)] == [None, None]
+
+
 def test_a_harmless_change_costs_a_few_reads():
     class Tallying(Counting):
         tally = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import pickle
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from feedline.storage import Bytes
+from feedline.system import torch_private
 from feedline.transport.buffers import reduce_array, reduce_tensor
 
 _COUNT = struct.Struct("q")
@@ -29,6 +31,8 @@ class SamplePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc":
             return reduce_array(np.asarray(value))
+        if value is torch_private.rebuild_sparse:
+            return functools.partial, (torch_private.rebuild_sparse_unlisted,)
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return NotImplemented
         if not value.is_cpu or value.is_quantized or value.is_nested:
