@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import random
 import sys
@@ -115,6 +116,43 @@ class ByException(Items):
         return generator.random()
 
 
+class Reseeds(Items):
+    """The usual cure for torch's repeats."""
+
+    def __init__(self, length):
+        self.length, self.generator, self.is_seeded = length, np.random.RandomState(0), False
+
+    def __getitem__(self, index):
+        if not self.is_seeded:
+            self.generator.seed(torch.initial_seed() % 2**32)
+            self.is_seeded = True
+        return self.generator.rand()
+
+
+def add_mask(graph):
+    if graph.mask is None:
+        graph.mask = elsewhere.noise()
+    return graph
+
+
+class EditsTheSample(Items):
+    """Its branches test something and assign it, as set-up does."""
+
+    def __init__(self, length):
+        self.length, self.generator, self.shown = length, random.Random(0), 0
+
+    def __getitem__(self, index):
+        sample, graph = {"x": 0.0}, add_mask(types.SimpleNamespace(mask=None))
+        if self.length and sample["x"] is not None:
+            sample["x"] = sample["x"] + self.generator.random()
+        if graph.mask is not None:
+            graph.mask = graph.mask + self.generator.random()
+        if self.shown < 999:
+            self.shown += 1
+            sample["x"] += self.generator.random()
+        return sample["x"] + graph.mask
+
+
 def deep(value, depth):
     for _ in range(depth):
         value = types.SimpleNamespace(inner=value)
@@ -168,6 +206,12 @@ PLACES = {
     "one for each worker": lambda: holding(
         list(map(np.random.default_rng, range(3))), lambda all: all[worker_id()].random()
     ),
+    "a seed sequence": lambda: holding(
+        np.random.SeedSequence(0), lambda s: np.random.default_rng(s.spawn(1)[0]).random()
+    ),
+    "reseeded by the clock": lambda: Items(LENGTH, lambda index: random.seed() or random.random()),
+    "reseeded on first use": lambda: Reseeds(LENGTH),
+    "edited in a branch": lambda: EditsTheSample(LENGTH),
     "on the spot": lambda: Items(LENGTH, lambda index: np.random.default_rng().random()),
     "Python's on the spot": lambda: Items(LENGTH, lambda index: random.Random().random()),
     "made by a method": lambda: ByAttribute(LENGTH, lambda: np.random.default_rng(0)),
@@ -217,6 +261,16 @@ def test_albumentations_differs_between_samples_and_not_between_worker_counts(mo
     )
     assert torch.equal(first, second)
     assert len(first.unique(dim=0)) == len(matching.unique(dim=0)) == 32
+
+
+def test_albumentations_that_a_sample_builds_is_seeded(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    library, grid = pytest.importorskip("albumentations"), np.arange(256, dtype=np.uint8)
+    dataset = Items(
+        8,
+        lambda i: library.Compose([library.RandomCrop(2, 2)])(image=grid.reshape(16, 16))["image"],
+    )
+    assert_same(*(list(feedline.DataLoader(dataset, 2, seed=0)) for _ in range(2)))
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, random.Random, np.random.RandomState])
@@ -288,6 +342,121 @@ class ShuffledAfterwards(Items):
             self.order = list(range(self.length))
             random.shuffle(self.order)
         return self.order[index]
+
+
+class Lazy(Items):
+    """Its subclasses shuffle on first use with a seeded generator, which torch gets right."""
+
+    def __init__(self, length):
+        self.length, self.generator, self.seed = length, np.random.default_rng(0), 0
+        self.order = None
+
+
+class AfterAnEarlyReturn(Lazy):
+    def load(self):
+        if self.order is not None:
+            return
+        self.order = list(range(self.length))
+        self.generator.shuffle(self.order)
+
+    def __getitem__(self, index):
+        self.load()
+        return self.order[index]
+
+
+class InAnElse(Lazy):
+    def __getitem__(self, index):
+        if self.order is not None:
+            name = "old"
+        else:
+            self.order, name = list(range(self.length)), f"split {self.seed}"
+            self.generator.shuffle(self.order)
+        return self.order[index] + 0 * len(name)
+
+
+class ForEachEpoch(Lazy):
+    done, epoch = -1, 0
+
+    def __getitem__(self, index):
+        if self.done != self.epoch:
+            self.order = self.generator.permutation(self.length)
+            self.done = self.epoch
+        return self.order[index]
+
+
+class ForEachClass(Lazy):
+    def __init__(self, length):
+        super().__init__(length)
+        self.order = [None, None]
+
+    def __getitem__(self, index):
+        order = self.order
+        if order[index % 2] is None:
+            order[index % 2] = self.generator.random()
+        return order[index % 2]
+
+
+LAZY = [AfterAnEarlyReturn, InAnElse, ForEachEpoch, ForEachClass]
+
+
+@pytest.mark.parametrize("kind", LAZY)
+def test_set_up_that_draws_is_an_error_in_any_form(kind):
+    with pytest.raises(RuntimeError, match="is set up on first use"):
+        list(feedline.DataLoader(kind(8), 2, seed=0))
+
+
+class SeededOnTheSpot(Lazy):
+    table = None
+
+    def __getitem__(self, index):
+        if self.order is None:
+            self.order = np.random.RandomState(self.seed).permutation(self.length)
+        if self.table is None:
+            torch.manual_seed(0)
+            self.table = torch.rand(self.length)
+        return self.order[index] + self.table[index] + torch.rand(())
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_set_up_with_a_seed_of_its_own_is_the_same_in_all_workers(seed):
+    def load(workers):
+        dataset = SeededOnTheSpot(8)
+        dataset.seed = seed
+        return flat(feedline.DataLoader(dataset, 2, num_workers=workers, seed=0))
+
+    assert load(0) == load(3)
+
+
+def imports_late(index):
+    from imported_late import noise
+
+    return noise()
+
+
+def test_the_generator_of_a_module_that_a_sample_imports_is_seeded(tmp_path, monkeypatch):
+    source = "import random\nown = random.Random(0)\ndef noise(): return own.random()"
+    (tmp_path / "imported_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    first, second = (
+        flat(feedline.DataLoader(Items(LENGTH, imports_late), 2, num_workers=workers, seed=0))
+        for workers in (1, 3)
+    )
+    assert first == second and len(set(first)) == LENGTH
+
+
+def test_a_generator_that_threads_make_and_share_is_an_error():
+    dataset = ByAttribute(LENGTH, lambda: np.random.default_rng(0))
+    with pytest.raises(RuntimeError, match="generator that all threads share"):
+        list(feedline.DataLoader(dataset, 2, threads=3, seed=0))
+
+
+def test_opencvs_generator_is_seeded_in_each_thread():
+    pytest.importorskip("cv2")
+    first, second = (
+        flat(feedline.DataLoader(Items(LENGTH, opencv_draw), 6, threads=threads, seed=0))
+        for threads in (2, 3)
+    )
+    assert first == second and len(set(first)) == LENGTH
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -453,10 +622,11 @@ def test_an_interrupt_at_any_line_leaves_the_trainer_as_it_was():
         return states, functions, kinds, torch.get_num_threads(), per_sample.current.seed
 
     def interrupt_at(call):
-        calls = iter(range(call, -1, -1))
+        """Returns how many calls there were."""
+        calls = itertools.count()
 
         def count(frame, event, argument):
-            if event in ("call", "c_return") and not next(calls, True):
+            if event in ("call", "c_return") and next(calls) == call:
                 sys.setprofile(None)
                 raise KeyboardInterrupt
 
@@ -465,15 +635,15 @@ def test_an_interrupt_at_any_line_leaves_the_trainer_as_it_was():
             sys.setprofile(count)
             next(batches)
         except KeyboardInterrupt:
-            return True
+            pass
         finally:
             sys.setprofile(None)
-        return False
+        return next(calls)
 
     np.random.randn()
-    interrupt_at(10**9)
-    before, call = look(), 0
-    while interrupt_at(call):
+    interrupt_at(-1)
+    before, calls = look(), interrupt_at(-1)
+    for call in range(0, calls, 5):
+        interrupt_at(call)
         assert_same(look(), before)
-        call += 5
-    assert call > 300
+    assert calls > 300

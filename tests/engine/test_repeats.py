@@ -11,7 +11,7 @@ from torch.utils import data
 import feedline
 from tests.engine import elsewhere
 from tests.engine.support import Items, Stream, both_modes, flat, run_epochs, start_methods
-from tests.engine.test_generators import Split, holding, torch_draw
+from tests.engine.test_generators import LAZY, EditsTheSample, Reseeds, Split, holding, torch_draw
 from tests.engine.test_matches_torch import assert_matches
 
 GENERATORS = {
@@ -87,6 +87,33 @@ def test_set_up_on_first_use_is_the_same_in_all_workers():
     assert_matches(Split(8, lambda: generator.permutation(8)), batch_size=2, num_workers=2)
 
 
+@pytest.mark.parametrize("kind", [*LAZY, Reseeds])
+def test_set_up_in_any_form_draws_as_under_torch(kind):
+    assert_matches(kind(16), batch_size=2, num_workers=2)
+
+
+def test_a_generator_is_seeded_once_its_set_up_is_done():
+    class Both(Items):
+        generator, table = random.Random(0), None
+
+        def __getitem__(self, index):
+            if self.table is None:
+                self.table = self.generator.random()
+            return torch.tensor([self.table, self.generator.random()], dtype=torch.float64)
+
+    tables, draws = torch.cat(list(feedline.DataLoader(Both(16), 2, num_workers=2))).T
+    assert len(tables.unique()) == 1 and len(draws[2:].unique()) == 14
+
+
+def test_a_branch_that_edits_the_sample_is_no_set_up():
+    loader = feedline.DataLoader(EditsTheSample(16), 2, num_workers=2)
+    assert len({*flat(loader), *flat(loader)}) == 32
+
+
+def test_numpys_global_generator_is_not_the_datasets_own():
+    assert_matches(holding(np.random.uniform, lambda draw: draw()), num_workers=2)
+
+
 def test_a_single_kept_worker_and_a_streams_replicas_are_left_alone():
     assert_matches(own_generator("Python's"), num_workers=1, persistent_workers=True)
     generator = random.Random(0)
@@ -147,6 +174,15 @@ def test_its_repeats_can_be_kept_and_then_warn_once():
     assert len(caught) == 1
 
 
+class Sharded(Sized):
+    def take_share(self, worker):
+        self.order = lambda: range(600 * worker, 600 * worker + 600)
+
+
+def split_by_method(worker):
+    data.get_worker_info().dataset.take_share(worker)
+
+
 def split_by_init(worker):
     data.get_worker_info().dataset.order = lambda: range(600 * worker, 600 * worker + 600)
 
@@ -158,6 +194,8 @@ def split_by_init(worker):
         (Unsplit(noisy(300)), {}),
         (Unsplit(lambda: torch.randint(2, (300,)).tolist()), {}),
         (Sized(None), {"worker_init_fn": split_by_init}),
+        (Sharded(None), {"worker_init_fn": split_by_method}),
+        (sharded := Sharded(None), {"worker_init_fn": sharded.take_share}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Length of IterableDataset")

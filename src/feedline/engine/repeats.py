@@ -8,6 +8,7 @@ from typing import Any
 
 from feedline.batch.fingerprint import COMPARED_SAMPLES, same_samples
 from feedline.plan.stream_order import End, ReplicaStatus
+from feedline.randomness.search import Search
 from feedline.system import objects
 
 #: The verdicts. None means that the replicas differ, or may.
@@ -70,10 +71,17 @@ class RepeatCheck:
 
 
 def length_if_unsplit(stream: Any, worker_init_fn: Any) -> int:
-    """A stream's length, or 0. A `worker_init_fn` that stores something may have split it."""
-    for function in objects.functions_of(worker_init_fn)[:1]:
+    """A stream's length, or 0 if the `worker_init_fn` may have split it.
+
+    It may if it can get at the stream, or if it or a function that it calls assigns anything.
+    """
+    search = Search(worker_init_fn)
+    if any(holder is stream for holder, _ in search.holders):
+        return 0
+    for function in (*objects.functions_of(worker_init_fn)[:1], *search.functions):
         steps = objects.instructions(function.__code__)
-        if any(s.opname.startswith("STORE_") and "FAST" not in s.opname for s in steps):
+        stores = (s.opname.startswith("STORE_") and "FAST" not in s.opname for s in steps)
+        if any(stores) or "dataset" in function.__code__.co_names:
             return 0
     try:
         return len(stream)

@@ -108,10 +108,10 @@ class Turns(Dispatch):
             self._order.restarted()
         if status.own_states:
             self._cursor.record_worker_state(replica, status.own_states)
-        is_short = (
-            ended and self._order.repeats == BY_LENGTH and status.samples < self._check.length
+        is_other_length = (
+            ended and self._order.repeats == BY_LENGTH and status.samples != self._check.length
         )
-        if self._aside and (status.may_split or is_short):
+        if self._aside and (status.may_split or is_other_length):
             self._turns += self._aside
             self._aside = []
             self._order.set_aside(None)

@@ -148,7 +148,7 @@ class MapFetcher(RecipeFetcher):
             self.recipe.seeder.loading(load_all)
 
     def _unless_badly_seeded(self, outcome: Any) -> Any:
-        fault = self.recipe.seeder.fault
+        fault = self.recipe.seeder.end_batch()
         return outcome if fault is None else Failure(RuntimeError(fault), "seeding", fetching=True)
 
     def load(self, keys: Any, position: int) -> Any:

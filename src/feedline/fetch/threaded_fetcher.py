@@ -21,8 +21,8 @@ from feedline.fetch.map_fetcher import MapFetcher
 from feedline.fetch.recipe import Recipe
 from feedline.protocol import BatchContext, Indices, active_loader
 from feedline.randomness.generators import Generators, global_handles, handles_of
-from feedline.randomness.sample_rng import current, seeding_new_generators
-from feedline.randomness.seeder import Seeder
+from feedline.randomness.sample_rng import seeding_new_generators
+from feedline.randomness.seeder import SEARCHES_AFTER_TASKS, Seeder
 
 _SHARED_GENERATOR = (
     "the dataset drew from a generator that all threads share (torch's, NumPy's, that of `random` "
@@ -34,7 +34,7 @@ _PART_S = 0.001
 
 
 class _PartContext(BatchContext):
-    """For some rows of a batch, in a thread. Of the generators, it seeds only `feedline.rng()`."""
+    """For some rows of a batch, in a thread. It seeds only the thread's own generators."""
 
     def __init__(self, seeder: Seeder, positions: Indices, indices: Indices) -> None:
         self._seeder, self._positions, self._indices = seeder, positions, indices
@@ -43,7 +43,7 @@ class _PartContext(BatchContext):
         for row, place in enumerate(
             zip(self._positions.tolist(), self._indices.tolist(), strict=True)
         ):
-            current.enter(self._seeder.sample_seed(*place))
+            self._seeder.seed_sample_in_thread(self._seeder.sample_seed(*place))
             yield row
 
     def seeds(self) -> NDArray[np.uint64] | None:
@@ -56,10 +56,11 @@ class ThreadedFetcher(MapFetcher):
     def __init__(self, recipe: Recipe, worker_id: int | None, fast_paths: FastPaths | None) -> None:
         super().__init__(recipe, worker_id, fast_paths)
         self._threads = ThreadPoolExecutor(recipe.threads, "feedline-fetch")
-        self._row_s = math.inf
+        self._row_s, self._tasks, self._has_drawn = math.inf, 0, False
 
     def _seed_sample(self, position: int, key: Any) -> None:
-        current.enter(self.recipe.seeder.sample_seed(position, key))
+        seeder = self.recipe.seeder
+        seeder.seed_sample_in_thread(seeder.sample_seed(position, key))
 
     def _submit(self, read: Any, *arguments: Any) -> Future[Any]:
         return self._threads.submit(active_loader.call, self.batch_transform, read, *arguments)
@@ -93,7 +94,7 @@ class ThreadedFetcher(MapFetcher):
         return list(map(_joined, pending))
 
     def _load_batches(self, batches: Any, sink: Sink) -> None:
-        seeding_new_generators(lambda: self._load_in_threads(batches, sink), python_too=True)
+        seeding_new_generators(lambda: self._load_in_threads(batches, sink))
 
     def _load_in_threads(self, batches: Any, sink: Sink) -> None:
         task, seeder, start = self._task, self.recipe.seeder, perf_counter()
@@ -113,7 +114,11 @@ class ThreadedFetcher(MapFetcher):
             for keys, first, raw in zip(calls, task.positions, raws, strict=True)
         ]
         wait([future for futures in pending for future in futures])
-        drew, fetched, cost = generators.fingerprint() != before, perf_counter(), self.cost
+        self._tasks += 1
+        if self._tasks in SEARCHES_AFTER_TASKS and seeder.new_generator():
+            self._has_drawn = True  # A sample has made it, and later ones will share it.
+        drew = self._has_drawn or generators.fingerprint() != before
+        fetched, cost = perf_counter(), self.cost
         cost.fetch_s += fetched - start
         collate_before_s = cost.collate_s
 

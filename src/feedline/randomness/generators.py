@@ -22,6 +22,8 @@ from feedline.system.interrupts import restoring
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_OPENCV_SALT = -4
+OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
 T = TypeVar("T")
 _Word = TypeVar("_Word", int, NDArray[np.uint64])
 
@@ -135,6 +137,21 @@ def _numpy_handle(bits: np.random.BitGenerator) -> Handle:
     )
 
 
+def _sequence_handle(sequence: Any) -> Handle:
+    """Its state is the count of the children that `spawn` has made. Its entropy must stay."""
+
+    def count() -> int:
+        return int(sequence.n_children_spawned)
+
+    def set_count(children: int) -> None:
+        sequence.__init__(**sequence.state | {"n_children_spawned": children})
+
+    def fingerprint() -> bytes:
+        return pickle.dumps(sequence.state)
+
+    return Handle(lambda seed: set_count(seed >> 33), count, set_count, fingerprint)
+
+
 def handle_of(value: object) -> Handle | None:
     """None for a generator that has no state to seed, or that is on a device."""
     if isinstance(value, torch.Generator):
@@ -145,6 +162,8 @@ def handle_of(value: object) -> Handle | None:
         return _numpy_handle(value)
     if isinstance(value, np.random.RandomState):
         return _legacy_numpy_handle(value)
+    if isinstance(value, np.random.SeedSequence):
+        return _sequence_handle(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _python_handle(value)
     return None
@@ -175,6 +194,11 @@ def states_from_text(text: str) -> Any:
 def salted(key: int, salt: int) -> int:
     """One generator's seed. All three libraries use the Mersenne Twister, so each needs its own."""
     return key * (mix(salt) | 1) & _MASK_64
+
+
+def seed_opencv(opencv: Any, key: int) -> None:
+    """It has a generator for each thread, whose state cannot be read."""
+    opencv.setRNGSeed(salted(key, _OPENCV_SALT) >> 33)
 
 
 class Generators:

@@ -11,7 +11,6 @@ from feedline.randomness.generators import Generators, Handle, handle_of, mix, s
 from feedline.randomness.sample_rng import current
 from feedline.randomness.search import Found, Search
 from feedline.randomness.traps import TorchDraws, TorchTrap, Trap, trap_for
-from feedline.system import objects
 from feedline.system.interrupts import restoring
 
 T = TypeVar("T")
@@ -59,8 +58,7 @@ class DatasetGenerators:
 
     def look_at(self, search: Search) -> None:
         """Take up all that a whole search has found, and drop the rest."""
-        names = (objects.names_in(function.__code__) for function in search.functions)
-        self._by_worker = any(_WORKER_NAMES & some for some in names)
+        self._by_worker = bool(_WORKER_NAMES & search.names)
         kept = {id(found.generator) for found in search.found}
         for key in self._made.keys() - kept:
             del self._made[key]
@@ -156,6 +154,20 @@ class DatasetGenerators:
     def fingerprint(self) -> list[Any]:
         """Differs from an earlier one of the same sample if any of them was drawn from."""
         return [*self._unwatched.fingerprint(), *(own.handle.fingerprint() for own in self._used)]
+
+    def saver(self) -> Callable[[], None]:
+        """A function that puts them back as they are now, later in the same sample."""
+        used = dict(self._used)
+        handles = Generators([*self._unwatched.handles, *(own.handle for own in used)])
+        states = handles.save()
+
+        def put_back() -> None:
+            for own in self._used.keys() - used.keys():
+                del self._used[own]
+                self._watch(own)
+            handles.restore(states)
+
+        return put_back
 
     def loading(self, function: Callable[[], T], puts_back: bool) -> T:
         """Call a function that loads samples. The training process wants its states back."""

@@ -13,23 +13,25 @@ from numpy.typing import NDArray
 from feedline.protocol import Indices
 from feedline.randomness.draws import BEGINNING, Draws, SeededDraws
 from feedline.randomness.first_use import FirstUse, SetUp
-from feedline.randomness.generators import Generators, global_handles, mix, salted
+from feedline.randomness.generators import (
+    OPENCV_DRAWS,
+    Generators,
+    global_handles,
+    mix,
+    salted,
+    seed_opencv,
+)
 from feedline.randomness.own import DatasetGenerators
 from feedline.randomness.proof import cannot_draw
 from feedline.randomness.sample_rng import current, seeding_new_generators
-from feedline.randomness.search import Search
-from feedline.randomness.seeder import Seeder
-from feedline.system import objects
+from feedline.randomness.search import MAKERS, Search
+from feedline.randomness.seeder import SEARCHES_AFTER_TASKS, Seeder
 from feedline.system.interrupts import restoring
 from feedline.system.thread_pools import OneThread
 
 T = TypeVar("T")
 
 _BATCH = -1  # Stands for the index when the whole batch is seeded.
-_OPENCV_SALT = -4
-_OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
-_SEEDING = frozenset(("seed", "manual_seed", "setRNGSeed"))
-_MAKING = frozenset(("default_rng", "RandomState", "Random", "Generator"))
 
 
 def _on_one_thread(function: Callable[[], T]) -> T:
@@ -65,7 +67,7 @@ class SampleSeeder(Seeder):
     """Seeds the global generators, those that the search finds, new ones and `feedline.rng()`."""
 
     is_per_sample = True
-    _NOT_PICKLED = ("search", "_own", "_first_use", "_globals", "_names", "_may_draw", "_opencv")
+    _NOT_PICKLED = ("search", "_own", "_first_use", "_globals", "_may_draw", "_opencv")
     _set_up_fault: str | None = None
 
     @functools.cached_property
@@ -83,11 +85,6 @@ class SampleSeeder(Seeder):
         return FirstUse(self.search, self)
 
     @functools.cached_property
-    def _names(self) -> frozenset[str]:
-        """All that the user's code names."""
-        return frozenset().union(*(objects.names_in(f.__code__) for f in self.search.functions))
-
-    @functools.cached_property
     def _may_draw(self) -> tuple[bool, bool]:
         """Whether the samples may, and whether they or the collation may."""
         in_samples = not cannot_draw(self._roots[0], self._search_cache)
@@ -97,12 +94,12 @@ class SampleSeeder(Seeder):
         own = self._own  # It must have seen the generators as they were.
         super()._search_again()
         own.look_at(self.search)
-        for name in ("_first_use", "_names", "_may_draw"):
+        for name in ("_first_use", "_may_draw"):
             vars(self).pop(name, None)
 
     def prepare(self) -> None:
         if self._may_draw[1]:
-            _ = self._own, self._first_use, self._names
+            _ = self._own, self._first_use
 
     def base_seed(self, epoch: int) -> int:
         return mix(self.seed, epoch) >> 2
@@ -127,15 +124,15 @@ class SampleSeeder(Seeder):
     def loading(self, function: Callable[[], T]) -> T:
         if not self._may_draw[1]:
             return _on_one_thread(function)
-        # OpenCV's state cannot be read, so the trainer's is touched only for code that needs it.
-        wanted = self._in_worker or self._names & _OPENCV_DRAWS
+        # OpenCV's cannot be put back, so the trainer's is touched only for code that needs it.
+        wanted = self._in_worker or self.search.names & OPENCV_DRAWS
         self._opencv = sys.modules.get("cv2") if wanted else None
 
         def load() -> T:
             return self._own.loading(lambda: self._watched(function), not self._in_worker)
 
         def seeded() -> T:
-            return seeding_new_generators(lambda: _on_one_thread(load), "Random" in self._names)
+            return seeding_new_generators(lambda: _on_one_thread(load))
 
         return seeded() if self._in_worker else self._globals.preserving(seeded)
 
@@ -143,9 +140,11 @@ class SampleSeeder(Seeder):
         return _on_one_thread(function)
 
     def _watched(self, function: Callable[[], T]) -> T:
+        modules = len(sys.modules)
         result = self._first_use.watching(function)
         self._tasks += 1
-        if self._names & _MAKING and self._tasks in (1, 8, 64, 512):
+        may_have_made = self.search.names & MAKERS and self._tasks in SEARCHES_AFTER_TASKS
+        if may_have_made or len(sys.modules) > modules:
             search = Search(self._roots, self._search_cache)
             self._own.adopt(search.found, search.bound, late=True)
         return result
@@ -159,14 +158,13 @@ class SampleSeeder(Seeder):
         self._globals.seed(seed)
         self._own.seed(seed)
         if self._opencv is not None:
-            self._opencv.setRNGSeed(salted(seed, _OPENCV_SALT) >> 33)
+            seed_opencv(self._opencv, seed)
 
     def seed_batch(self, position: int, label: Any) -> None:
         if self._may_draw[1]:
             self.seed_sample(position, (_BATCH, label))
 
-    @property
-    def fault(self) -> str | None:
+    def end_batch(self) -> str | None:
         if self._may_draw[1] and (missed := self._own.missed) is not None:
             return (
                 f"the generator {missed.path} was made while a sample was loading, in a way that "
@@ -179,29 +177,33 @@ class SampleSeeder(Seeder):
         return self._globals.fingerprint(), self._own.fingerprint(), current.key, rng
 
     def set_up_begins(self) -> None:
-        self._before_set_up = self._draws_so_far(), self._globals.save(), current.entropy_taken
+        self._before_set_up = self._draws_so_far(), self._globals.save(), self._own.saver()
+        current.begin_set_up()
 
-    def set_up_ends(self, set_up: SetUp) -> None:
-        draws, states, entropy_taken = self._before_set_up
-        drew, took_entropy = draws != self._draws_so_far(), entropy_taken != current.entropy_taken
-        keeps_data = self._adopt_what_was_made(set_up)
-        if not set_up.filled and keeps_data:
-            return
+    def set_up_ends(self, set_up: SetUp | None) -> None:
+        draws, states, put_back_own = self._before_set_up
+        drew, took_entropy = draws != self._draws_so_far(), current.end_set_up()
         # Only one sample in each worker does the set-up, which must not shift that one's draws.
         self._globals.restore(states)
-        current.entropy_taken = entropy_taken
-        if keeps_data and (drew or took_entropy) and not set_up.block.names & _SEEDING:
+        put_back_own()
+        if set_up is None:
+            search = Search(self._roots, self._search_cache)
+            self._own.adopt(search.found, search.bound)
+            return
+        keeps_data, block = self._adopt_what_was_made(set_up), set_up.block
+        is_random = drew or (took_entropy and not block.passes_seed)
+        if keeps_data and is_random and not block.sets_seed:
             self._set_up_fault = (
                 f"{set_up.name} is set up on first use with random draws, so each worker would "
-                "get another. Move that to __init__, or draw it from a generator with a fixed "
-                "seed, such as np.random.default_rng(0), that is made on the spot."
+                "get another. Move that to __init__, or give it a fixed seed on the spot, as with "
+                "np.random.default_rng(0) or torch.manual_seed(0)."
             )
 
     def _adopt_what_was_made(self, set_up: SetUp) -> bool:
         """Returns whether the set-up may have left anything behind but generators."""
         known, data = len(self._own), False
         # A closure's variable or a slot cannot be watched.
-        hidden = not set_up.stored and len(set_up.block.lines) > 1 and set_up.block.names & _MAKING
+        hidden = not set_up.stored and len(set_up.block.lines) > 1 and set_up.block.names & MAKERS
         for value, path in [(None, None)] if hidden else set_up.stored:
             search = Search(self._roots if path is None else value, self._search_cache, path)
             made = self._own.adopt(search.found, search.bound)

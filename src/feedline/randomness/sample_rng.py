@@ -18,6 +18,7 @@ T = TypeVar("T")
 # Where `default_rng()` and `Random()` get a seed if they are given none.
 _numpy_seeding: Any = np.random.bit_generator
 _system_bits, _seed_random = _numpy_seeding.randbits, random.Random.seed
+_global_random: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
 class _Current(threading.local):
@@ -30,10 +31,27 @@ class _Current(threading.local):
     generator: np.random.Generator | None = None
     #: How many generators it has made without a seed.
     entropy_taken = 0
+    _entropy_before: int | None = None
 
     def enter(self, seed: int | None) -> None:
         self.seed = self.key = seed
-        self.generator, self.entropy_taken = None, 0
+        self.generator, self.entropy_taken, self._entropy_before = None, 0, None
+
+    def begin_set_up(self) -> None:
+        """Until `end_set_up`, new generators get the same seeds whichever sample this is."""
+        self._entropy_before, self.entropy_taken = self.entropy_taken, 0
+
+    def end_set_up(self) -> bool:
+        """Returns whether any was made."""
+        taken, self.entropy_taken = self.entropy_taken, self._entropy_before or 0
+        self._entropy_before = None
+        return taken > 0
+
+    def next_entropy(self) -> int:
+        """The seed for a generator that the sample makes without one."""
+        assert self.seed is not None
+        self.entropy_taken += 1
+        return mix(self.seed if self._entropy_before is None else 0, -self.entropy_taken)
 
 
 current = _Current()
@@ -53,40 +71,32 @@ def rng() -> np.random.Generator:
     return current.generator
 
 
-def _next_entropy() -> int:
-    """The seed for a generator that the current sample makes without one."""
-    assert current.seed is not None
-    current.entropy_taken += 1
-    return mix(current.seed, -current.entropy_taken)
-
-
 def _bits_of_sample(count: int) -> int:
-    return _system_bits(count) if current.seed is None else _next_entropy()
+    return _system_bits(count) if current.seed is None else current.next_entropy()
 
 
 def _seed_from_sample(self: random.Random, a: Any = None, version: int = 2) -> None:
-    _seed_random(self, _next_entropy() if a is None and current.seed is not None else a, version)
+    _seed_random(
+        self, current.next_entropy() if a is None and current.seed is not None else a, version
+    )
 
 
-def seeding_new_generators(function: Callable[[], T], python_too: bool) -> T:
-    """Call a function in which generators made without a seed take one from the current sample.
+def _seed_global(a: Any = None, version: int = 2) -> None:
+    _seed_from_sample(_global_random, a, version)
 
-    `python_too` covers `random.Random()`. That costs time, since it changes a class.
-    """
-    bits, seed = _numpy_seeding.randbits, random.Random.seed
+
+def seeding_new_generators(function: Callable[[], T]) -> T:
+    """Call a function in which generators made without a seed take one from the current sample."""
+    stock = _numpy_seeding.randbits, random.Random.seed, random.seed
+
+    def install(*functions: Any) -> None:
+        _numpy_seeding.randbits, random.Random.seed, random.seed = functions  # type: ignore[method-assign]
 
     def call() -> T:
-        _numpy_seeding.randbits = _bits_of_sample
-        if python_too:
-            random.Random.seed = _seed_from_sample  # type: ignore[method-assign]
+        install(_bits_of_sample, _seed_from_sample, _seed_global)
         return function()
 
-    def put_back() -> None:
-        _numpy_seeding.randbits = bits
-        if python_too:
-            random.Random.seed = seed  # type: ignore[method-assign]
-
-    return restoring(call, put_back)
+    return restoring(call, lambda: install(*stock))
 
 
 def draw_integer() -> int:

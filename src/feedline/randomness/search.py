@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import SeedSequence
 from torch.utils.data import Dataset
 
 from feedline.system import objects
@@ -37,6 +38,8 @@ _GENERATORS = (*objects.GENERATORS, np.random.BitGenerator)
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 _CODE = (type, types.FunctionType, types.ModuleType, types.MethodType, types.BuiltinFunctionType)
 _DEAD_ENDS = (types.FrameType, types.CodeType, types.TracebackType)
+#: What code that makes a generator names.
+MAKERS = frozenset(("default_rng", "RandomState", "Random", "Generator"))
 # These draw from the global generators or from those that they are given.
 WITHOUT_GENERATORS = frozenset(
     ("PIL", "feedline", "h5py", "numpy", "pandas", "pyarrow", "scipy", "torch", "torchvision")
@@ -143,6 +146,7 @@ def _is_own_generator(value: Any) -> bool:
     return issubclass(type(value), _GENERATORS) and not (
         value is torch.default_generator
         or value is np.random.mtrand._rand
+        or value is np.random.mtrand._rand._bit_generator
         or value is random.random.__self__  # type: ignore[attr-defined]
     )
 
@@ -203,6 +207,10 @@ class Search:
         for package in sorted(self._packages - WITHOUT_GENERATORS):
             for label, generator in _package_generators(package, len(sys.modules)):
                 self._enter(generator, Path(None, label, None))
+        #: All that the user's code names.
+        self.names = frozenset[str]().union(*(objects.names_in(f.__code__) for f in self.functions))
+        if "spawn" in self.names:  # Otherwise a seed sequence is a constant.
+            self.found += [Found(*one) for one in self.holders if type(one[0]) is SeedSequence]
 
     def _enter(self, value: Any, path: Path) -> bool:
         """Take note of an object. Returns whether it is new, and may lead to others."""

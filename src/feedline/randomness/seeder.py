@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,10 +12,14 @@ from numpy.typing import NDArray
 
 from feedline.protocol import Indices
 from feedline.randomness.draws import Draws
-from feedline.randomness.generators import key_number, mix
-from feedline.randomness.search import Search, SearchCache
+from feedline.randomness.generators import OPENCV_DRAWS, key_number, mix, seed_opencv
+from feedline.randomness.sample_rng import current
+from feedline.randomness.search import MAKERS, Found, Search, SearchCache
 
 T = TypeVar("T")
+
+#: When the dataset is searched again, for generators that its samples have made.
+SEARCHES_AFTER_TASKS = (1, 8, 64, 512)
 
 
 class Seeder:
@@ -22,6 +27,7 @@ class Seeder:
 
     A fetcher calls `start_worker` once if it is in a worker, `enter` for each epoch, and `loading`
     around each task. Within that, if `seeds_samples`, it calls `seed_sample` before each sample.
+    After each batch of a map dataset it calls `end_batch`.
     """
 
     #: Whether each sample has seeds of its own, so that the order of loading does not matter.
@@ -46,10 +52,23 @@ class Seeder:
     def _search_again(self) -> None:
         self.search = Search(self._roots, self._search_cache)
 
-    @property
-    def fault(self) -> str | None:
-        """Why no further batch can be trusted, once that is so."""
+    def new_generator(self) -> Found | None:
+        """One that the dataset has got since it was searched, if its code can make any."""
+        if not self.search.names & MAKERS:
+            return None
+        known = {id(found.generator) for found in self.search.found}
+        now = Search(self._roots, self._search_cache).found
+        return next((found for found in now if id(found.generator) not in known), None)
+
+    def end_batch(self) -> str | None:
+        """Returns why this batch and all further ones cannot be trusted, once that is so."""
         return None
+
+    def seed_sample_in_thread(self, seed: int) -> None:
+        """Seed what each thread has of its own: `feedline.rng()` and OpenCV's generator."""
+        current.enter(seed)
+        if self.search.names & OPENCV_DRAWS and (opencv := sys.modules.get("cv2")):
+            seed_opencv(opencv, seed)
 
     def take_log_lines(self) -> list[str]:
         log_lines, self._log_lines = self._log_lines, []
