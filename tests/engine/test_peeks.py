@@ -8,6 +8,7 @@ from torch.utils import data
 
 import feedline
 from tests.engine.support import GoesOn, Items, Stream, all_draws, assert_same, flat, run_epochs
+from tests.engine.test_resume_properties import HIDDEN_STATES
 from tests.engine.test_set_epoch import Reshuffled
 
 
@@ -26,7 +27,7 @@ CASES = {
     "set_epoch that shuffles": lambda: {"dataset": Reshuffled(12)},
     "stream": lambda: {"dataset": Stream(12, all_draws)},
     "stateful stream": lambda: {"dataset": StreamThatGoesOn(12)},
-}
+} | HIDDEN_STATES
 WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
 
 
@@ -50,7 +51,7 @@ def test_a_peek_before_each_epoch_changes_nothing(case, workers):
 
 @pytest.mark.parametrize("workers", WORKERS[:2], ids=["in process", "workers"])
 @pytest.mark.parametrize(
-    "case", sorted(set(CASES) - {"set_epoch that shuffles", "stateful stream"})
+    "case", sorted(set(CASES) - {"set_epoch that shuffles", "stateful stream", *HIDDEN_STATES})
 )
 def test_a_peek_in_mid_epoch_changes_nothing(case, workers):
     expected, loader, seen = run_epochs(make(case, workers)), make(case, workers), []
@@ -117,3 +118,76 @@ def test_two_live_iterators_are_two_epochs():
     loader = feedline.DataLoader(range(20), 2, True, seed=0)
     assert_same(list(map(list, zip(*zip(loader, loader, strict=True), strict=True))), expected)
     assert loader.epoch == 2
+
+
+def shuffled(**options):
+    return feedline.DataLoader(range(20), 2, True, seed=0, **options)
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=["in process", "workers", "persistent"])
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_peek_whose_iterator_is_kept_costs_no_batch(workers, resumes, overlaps):
+    expected = flat(itertools.chain(*run_epochs(shuffled())))
+    earlier, loader = shuffled(), shuffled(**workers)
+    done = flat(itertools.islice(earlier, 3 * resumes))
+    loader.load_state_dict(earlier.state_dict())
+    examples = iter(loader)
+    next(examples)
+    epochs = (
+        (b for _, b in loader.epochs(2)) if overlaps else (loader for _ in range(loader.epoch, 2))
+    )
+    assert done + [value for batches in epochs for value in flat(batches)] == expected
+
+
+@pytest.mark.parametrize("second_goes_first", [False, True])
+def test_iterators_that_are_made_in_turn_do_not_run_in_step(second_goes_first):
+    expected, loader, iterators = run_epochs(shuffled()), shuffled(), []
+    for _ in range(2):
+        iterators.append(iter(loader))
+        next(iterators[-1])
+    leader, other = reversed(iterators) if second_goes_first else iterators
+    assert_same([next(leader), *other, *leader], [expected[0][1], *expected[1], *expected[0][2:]])
+
+
+def test_a_pass_inside_the_first_step_leaves_the_loop_its_epoch():
+    expected, loader, seen = run_epochs(shuffled()), shuffled(), []
+    for batch in loader:
+        assert seen or len(list(loader)) == 10
+        seen.append(batch)
+    assert_same([seen, list(loader)], expected)
+
+
+def test_a_loop_of_peeks_resumes():
+    def steps(loader):
+        return [next(iter(loader)).tolist() for _ in range(12)]
+
+    loader, resumed = (feedline.DataLoader(range(1000), 4, True, num_workers="auto") for _ in "ab")
+    steps(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert steps(resumed) == steps(loader)
+
+
+def test_a_loop_of_peeks_through_one_variable_gets_fresh_batches():
+    loader, batches = feedline.DataLoader(range(1000), 4, True, seed=0), set()
+    for _ in range(8):
+        iterator = iter(loader)
+        batches.add(tuple(next(iterator).tolist()))
+    assert len(batches) == 7
+
+
+def test_a_pass_inside_epochs_leaves_no_trace_in_the_state():
+    loader, plain = shuffled(), shuffled()
+    for _, batches in loader.epochs(3):
+        assert_same(list(batches), list(plain))
+        assert len(list(loader)) == 10
+        assert loader.state_dict() == plain.state_dict()
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=["in process", "workers", "persistent"])
+def test_an_iterator_that_has_not_begun_follows_a_loaded_state(workers):
+    earlier, loader = shuffled(), shuffled(**workers)
+    batches, waiting = iter(earlier), iter(loader)
+    list(itertools.islice(batches, 3))
+    loader.load_state_dict(earlier.state_dict())
+    assert_same(list(waiting), list(batches))

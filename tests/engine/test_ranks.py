@@ -177,3 +177,29 @@ def test_the_ddp_example_survives_a_kill(tmp_path):
     ours, expected = (torch.load(tmp_path / name) for name in ("broken.pt", "unbroken.pt"))
     assert ours["step"] == expected["step"] > 47
     torch.testing.assert_close(ours["model"], expected["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda seed: {"num_workers": "auto"},
+        lambda seed: {"generator": torch.Generator().manual_seed(seed)},
+    ],
+    ids=["drawn seed", "generator"],
+)
+@pytest.mark.parametrize("are_alike", [False, True])
+def test_rank_0s_state_leaves_ranks_as_alike_or_unlike_as_they_were(options, are_alike):
+    def make(rank):
+        seed = 0 if are_alike else rank
+        torch.manual_seed(seed)
+        return feedline.DataLoader(range(40), 4, True, **options(seed))
+
+    with as_rank(0, 2):
+        list(loader := make(0))
+        state, expected = loader.state_dict(), flat(loader)
+    resumed = []
+    for rank in range(2):
+        with as_rank(rank, 2):
+            (loader := make(rank)).load_state_dict(state)
+            resumed.append(flat(loader))
+    assert resumed[0] == expected and (resumed[1] == expected) == are_alike

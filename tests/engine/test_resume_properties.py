@@ -237,15 +237,97 @@ def test_workers_states_need_as_many_workers():
         feedline.DataLoader(Counting(), 2).load_state_dict(loader.state_dict())
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
 @pytest.mark.parametrize("sampler", [None, data.SubsetRandomSampler])
 def test_the_loaders_own_generator_is_kept(workers, sampler):
     def make():
         generator = torch.Generator().manual_seed(1)
         order = {"sampler": sampler(range(7), generator)} if sampler else {"shuffle": True}
-        return feedline.DataLoader(range(7), 2, generator=generator, num_workers=workers, **order)
+        return feedline.DataLoader(range(7), 2, generator=generator, **workers | order)
 
     assert_resumes(make, dropout=True)
+
+
+class ShufflesInPlace:
+    def __init__(self):
+        self.buckets = {0: list(range(5)), 1: np.arange(5, 9)}
+
+    def __iter__(self):
+        for bucket in self.buckets.values():
+            np.random.shuffle(bucket)
+        return map(int, itertools.chain(*self.buckets.values()))
+
+
+class CountsPasses:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        yield from random.Random(self.passes).sample(range(9), 9)
+
+
+class StreamWithAGenerator(data.IterableDataset):
+    def __init__(self):
+        self.generator, self.names = random.Random(0), list("123456789")
+
+    def __iter__(self):
+        self.generator.shuffle(self.names)
+        return map(int, self.names)
+
+
+class SavesOnlyItsEpoch(CountsPasses):
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+def stateful(kind, state="rewinds"):
+    return kind(Traits(8, state, None, False))
+
+
+def batches_of(sampler):
+    return {
+        "dataset": torch.arange(9),
+        "batch_size": None,
+        "sampler": data.BatchSampler(sampler, 3, False),
+    }
+
+
+#: Loaders whose sampler or stream has a state, but no `state_dict` that holds its place.
+HIDDEN_STATES = {
+    "shuffles in place": lambda: {"dataset": range(9), "sampler": ShufflesInPlace()},
+    "counts passes": lambda: {"dataset": range(9), "sampler": CountsPasses()},
+    "stream with a generator": lambda: {"dataset": StreamWithAGenerator()},
+    "saves only its epoch": lambda: {"dataset": range(9), "sampler": SavesOnlyItsEpoch()},
+    "chained streams": lambda: {"dataset": stateful(NumberStream) + stateful(NumberStream)},
+    "wrapped sampler": lambda: batches_of(stateful(Numbers)),
+    "wrapped sampler with an offset": lambda: batches_of(stateful(Numbers, "offset")),
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"seed": 0}, {"seed": 0, "num_workers": 1, "persistent_workers": True}],
+    ids=["matching", "seeded", "persistent"],
+)
+@pytest.mark.parametrize("case", HIDDEN_STATES)
+def test_a_state_that_no_state_dict_shows(case, options):
+    def make():
+        return feedline.DataLoader(**{"batch_size": 3} | options | HIDDEN_STATES[case]())
+
+    assert_resumes(make, dropout=True)
+
+
+def test_a_list_that_began_otherwise_is_not_replaced_by_the_saved_one():
+    loader, other = (feedline.DataLoader(StreamWithAGenerator(), 3) for _ in range(2))
+    other.dataset.names = list("000")
+    list(loader)
+    other.load_state_dict(loader.state_dict())
+    assert flat(other) == [0, 0, 0]
 
 
 class OwnGenerator(Reshuffled):

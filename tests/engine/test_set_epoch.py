@@ -70,6 +70,52 @@ class Shared(Items):
         return self.shared.value
 
 
+class InADict(Items):
+    def __init__(self, length):
+        self.length, self.config = length, {"epoch": 0}
+
+    def set_epoch(self, epoch):
+        self.config["epoch"] = epoch
+
+    def __getitem__(self, index):
+        return self.config["epoch"]
+
+
+class Ramp(Items):
+    strength = 0.0
+
+    def set_epoch(self, epoch):
+        self.strength = epoch / 8
+
+    def __getitem__(self, index):
+        return int(self.strength * 8)
+
+
+class InATensor(Items):
+    def __init__(self, length):
+        self.length, self.shared = length, torch.tensor(0).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.shared.fill_(epoch)
+
+    def __getitem__(self, index):
+        return int(self.shared)
+
+
+class InATransform(Items):
+    class Transform:
+        number = 0
+
+    def __init__(self, length):
+        self.length, self.transform = length, self.Transform()
+
+    def set_epoch(self, epoch):
+        self.transform.number = epoch
+
+    def __getitem__(self, index):
+        return self.transform.number
+
+
 class Reshuffled(Items):
     """Each call builds on the one before."""
 
@@ -83,7 +129,9 @@ class Reshuffled(Items):
         return self.items[index]
 
 
-kinds = pytest.mark.parametrize("kind", [Plain, OtherName, Derived, Wrapper, Shared])
+kinds = pytest.mark.parametrize(
+    "kind", [Plain, OtherName, Derived, Wrapper, Shared, InADict, Ramp, InATensor, InATransform]
+)
 placements = pytest.mark.parametrize(
     "workers",
     [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
@@ -263,3 +311,15 @@ def test_a_distributed_sampler_that_needs_no_call_does_not_warn(shuffle):
         if shuffle:
             sampler.set_epoch(epoch)
         assert flat(loader) == list(sampler)
+
+
+@kinds
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="an unchanged small int does not show")
+def test_the_users_numbers_stand_after_a_pass_for_statistics(kind):
+    dataset, seen = kind(4), []
+    loader = feedline.DataLoader(dataset, 2, seed=0)
+    list(loader)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        seen.append(epoch_of(loader))
+    assert seen == [0, 1, 2]

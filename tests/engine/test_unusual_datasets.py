@@ -152,16 +152,15 @@ class InPlace:
 
 
 @both_modes
-def test_a_sampler_that_cannot_repeat_its_order_starts_the_epoch_again(seed):
+def test_a_sampler_that_shuffles_its_own_list_resumes(seed):
     random.seed(0)
     loader, resumed = (
         feedline.DataLoader(range(100), 10, sampler=InPlace(), seed=seed) for _ in range(2)
     )
     list(loader)
-    list(itertools.islice(loader, 2))
+    seen = flat(itertools.islice(loader, 2))
     resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(RuntimeWarning, match="InPlace does not repeat the order"):
-        assert sorted(flat(resumed)) == list(range(100))
+    assert sorted(seen + flat(resumed)) == list(range(100))
 
 
 def test_state_that_the_loop_shares_with_workers_is_no_staler_than_under_torch():

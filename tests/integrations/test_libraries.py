@@ -125,6 +125,31 @@ def test_a_resumed_datasets_stream_is_whole_again_in_the_next_epoch(options):
     assert epochs == [list(range(24, 40)), list(range(40))]
 
 
+class Forwarding(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows = library("datasets").Dataset.from_dict({"i": range(40)}).to_iterable_dataset()
+
+    def __iter__(self):
+        return (row["i"] for row in self.rows)
+
+    def state_dict(self):
+        return self.rows.state_dict()
+
+    def load_state_dict(self, state):
+        self.rows.load_state_dict(state)
+
+
+@pytest.mark.parametrize("done", [6, 10])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_wrapped_datasets_stream_stays_whole_after_a_resume_and_a_peek(options, done):
+    loader, resumed = (feedline.DataLoader(Forwarding(), 4, seed=0, **options) for _ in range(2))
+    with loader, resumed:
+        list(itertools.islice(loader, done))
+        resumed.load_state_dict(loader.state_dict())
+        lengths = [len(list(resumed)) for _ in range(3) if next(iter(resumed)) is not None]
+    assert lengths == [10 - done or 10, 10, 10]
+
+
 def graph(nodes):
     edges = torch.randint(nodes, (2, 3 * nodes))
     return library("torch_geometric").data.Data(torch.rand(nodes, 4), edges, y=torch.tensor(nodes))

@@ -68,7 +68,7 @@ def _recipe(config: Config, mode: Mode, cursor: Cursor, caller: SetEpochCaller) 
         batch_size=config.batch_size,
         batched=config.batched,
         drop_last=config.drop_last,
-        seeder=mode.seeder(cursor.order, cursor.start),
+        seeder=mode.seeder(cursor),
         replayer=SetEpochReplayer(caller.datasets if replays else []),
         epoch=cursor.start.random_epoch,
         worker_states=dict(cursor.worker_states),

@@ -68,7 +68,7 @@ class Engine:
         start = checkpoint.load(config, state)
         self.stop_epochs()
         self._resources.close_sessions()  # Their workers have the dataset as it was.
-        if state["seed"] is not None or not config.options.ask_for_seeded_mode:
+        if start.saved["seed"] is not None or not config.options.ask_for_seeded_mode:
             self.seeds.load(start.saved)
         self.progress.load(start)
         caller = self._caller_for(config)
@@ -148,6 +148,7 @@ class Engine:
         """Where `epochs()` begins. An earlier one ends here, and `stop` will end this one."""
         self.stop_epochs()
         self._stop_epochs = stop
+        self.progress.forget_peeks()
         self._look_past_the_state(config)
         return self.progress.next_start(redraws=False)
 

@@ -88,8 +88,9 @@ class Epoch:
         if self.cursor.is_finished:
             return False
         raise RuntimeError(
-            "this iterator's workers were stopped, by close(), an interruption or an earlier "
-            "error. Call iter(loader) for a new epoch, or load its state_dict() to go on."
+            "this iterator's workers were stopped, by close(), load_state_dict(), an interruption "
+            "or an earlier error. Call iter(loader) for a new epoch, or load its state_dict() to "
+            "go on."
         )
 
     def end(self) -> Exception | None:

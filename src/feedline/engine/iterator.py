@@ -47,6 +47,8 @@ class EpochIterator(torch_private.BaseIterator):
     def __next__(self) -> Any:
         ready, cursor, bookkeeper = self._ready, self._cursor, self._bookkeeper
         if cursor.delivered >= bookkeeper.next_check or bookkeeper.progress.current is not cursor:
+            if bookkeeper.is_superseded:
+                return self._begin_again()
             try:
                 self._check_in()
             except KeyboardInterrupt:  # The epoch counts even if Ctrl-C cuts the check short.
@@ -82,6 +84,10 @@ class EpochIterator(torch_private.BaseIterator):
                 stacklevel=2,
             )
         return batch if self._stage is None else self._stage.finish(batch)
+
+    def _begin_again(self) -> Any:
+        """Returns the first batch from the loader's present place."""
+        raise NotImplementedError
 
     def _check_in(self) -> None:
         if not self._epoch.has_ended:
@@ -136,13 +142,22 @@ class LoaderIterator(EpochIterator):
         began, config = perf_counter(), self._read(loader)
         if session is not None:
             config = config._replace(workers=self._config.workers)
+        self._open(config, session, began)
+        for observer in epoch_observers:
+            observer(loader)
+
+    def _begin_again(self) -> Any:
+        self._leave()
+        self._session.close()
+        self._open(self._config, None, perf_counter())
+        return next(self)
+
+    def _open(self, config: Config, session: Session | None, began: float) -> None:
         epoch = self._engine.open_next(config, session)
         if epoch.session is not session:
             self._closer = CloseOnDrop(epoch.session.close)
         super().__init__(config, self._engine.stats, epoch, began)
         self._hand_to(self)
-        for observer in epoch_observers:
-            observer(loader)
 
     def _hand_to(self, holder: LoaderIterator) -> None:
         """The epoch is left when `holder` is dropped."""

@@ -12,7 +12,7 @@ from feedline.fetch.fetcher import RecipeFetcher, Sink
 from feedline.fetch.recipe import Recipe
 from feedline.plan import user_state
 from feedline.plan.reader import Reader
-from feedline.plan.stream_order import End, Place, ReplicaStatus
+from feedline.plan.stream_order import SAME_ORIGIN, End, Place, ReplicaStatus
 from feedline.protocol import active_loader
 
 # Of a stream that may be split, so many samples are compared all the same, to warn of repeats.
@@ -31,6 +31,7 @@ class StreamFetcher(RecipeFetcher):
         self._size = recipe.batch_size or 1
         self._reader: Reader | None = None
         self._sent_draws: Any = None
+        self._sent_origin: Any = None
         self._seeder, self._has_restarted = recipe.seeder, False
         self._compares = self.in_worker and self._replica < 2
 
@@ -69,6 +70,7 @@ class StreamFetcher(RecipeFetcher):
     def _open(self, task: Task, place: Place) -> None:
         """Call `iter` on the stream, and go to the place."""
         self._reader, self._samples, self._sent_draws = None, place.mark.items, None
+        self._sent_origin = None
         self.follow(task)
         self._draws = self.recipe.seeder.stream_draws(
             task.epoch, self._replica, self._size, place.draws
@@ -116,8 +118,12 @@ class StreamFetcher(RecipeFetcher):
             user_state.stateful_parts(self.recipe.dataset) if has_ended else [],
         )
         is_new, self._sent_draws = status.draws is not self._sent_draws, status.draws
+        mark = None if has_ended else status.mark
+        if mark is not None and mark.origin is not None:  # It may be large, so it is sent once.
+            was_sent, self._sent_origin = mark.origin is self._sent_origin, mark.origin
+            mark = mark._replace(origin=SAME_ORIGIN) if was_sent else mark
         return status._replace(
-            mark=None if has_ended else status.mark,
+            mark=mark,
             draws=status.draws if is_new else None,
             fingerprints=self._fingerprints,
             may_split=self._reader is None or bool(self._info_reads),

@@ -52,6 +52,18 @@ class Bookkeeper:
                 self._agreement.check(claim, batches)
 
     @property
+    def is_superseded(self) -> bool:
+        """Whether the iterator must begin again, at the loader's present place.
+
+        That is so if a state was loaded before its first batch. It is also so if it was taken for
+        a peek, and would now give the same batches as the iterator that took its epoch.
+        """
+        cursor, other = self.cursor, self.cursor.overtaken_by
+        is_duplicate = other is not None and not (other.is_left or other.is_finished)
+        is_duplicate = is_duplicate and self._mode.counts_epochs
+        return not (cursor.is_counted or cursor.is_left) and (cursor.is_outdated or is_duplicate)
+
+    @property
     def is_watching(self) -> bool:
         """Whether we have called `set_epoch` for this epoch, so that loading needs `watching`."""
         return self.caller.is_watching

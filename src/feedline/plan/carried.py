@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from feedline.options import Config
 from feedline.plan import user_state
 from feedline.plan.mode import Mode
@@ -14,8 +16,18 @@ from feedline.system import ranks
 
 
 def _generators(mode: Mode) -> Generators:
-    # All ranks may load rank 0's state, and theirs may have to differ.
-    return Generators(handles_of(mode.carried_generators()) if ranks.world_size() == 1 else [])
+    return Generators(handles_of(_carried_generators(mode)))
+
+
+def _carried_generators(mode: Mode) -> list[Any]:
+    """All ranks may load one rank's state. Only torch's tell whether they were seeded alike."""
+    generators, is_alone = mode.carried_generators(), ranks.world_size() == 1
+    return [one for one in generators if is_alone or isinstance(one, torch.Generator)]
+
+
+def _initial_seeds(mode: Mode) -> list[int]:
+    several = ranks.world_size() > 1
+    return [one.initial_seed() for one in _carried_generators(mode)] if several else []
 
 
 def datasets(config: Config) -> list[Any]:
@@ -27,6 +39,7 @@ def capture(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
     carried: dict[str, Any] = {"datasets": datasets(config)}
     if (generators := _generators(mode)).handles:
         carried["generators"] = states_to_text(generators.save())
+        carried["initial_seeds"] = _initial_seeds(mode)
     carried["sampler"] = user_state.as_it_is(config.key_sampler)
     if last is not None and last.keeps_workers:
         carried["workers"] = [list(pair) for pair in last.worker_states.items()]
@@ -35,8 +48,9 @@ def capture(config: Config, mode: Mode, last: Cursor | None) -> dict[str, Any]:
 
 def for_mid_epoch(config: Config, before: Mapping[str, Any]) -> dict[str, Any]:
     """The part of `before` that a replay starts from. The order saves what it iterates over."""
-    is_in_the_order = user_state.is_stateful(config.dataset) and not config.workers
-    names = ["generators"] + ["datasets"] * (config.is_stream and not is_in_the_order)
+    names = ["generators", "initial_seeds"] + ["datasets"] * (
+        config.is_stream and config.workers > 0
+    )
     return {name: before[name] for name in names if name in before}
 
 
@@ -58,5 +72,5 @@ def restore(config: Config, mode: Mode, carried: Mapping[str, Any]) -> None:
     parts = user_state.stateful_parts(config.dataset)
     for part, saved in zip(parts, carried.get("datasets", ()), strict=False):
         user_state.put_as_it_was(part, saved)
-    if "generators" in carried:
+    if "generators" in carried and carried.get("initial_seeds", []) == _initial_seeds(mode):
         _generators(mode).restore(states_from_text(carried["generators"]))

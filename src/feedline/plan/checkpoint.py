@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from feedline.batch.fingerprint import fingerprint
 from feedline.options import Config
@@ -37,7 +40,7 @@ def save(config: Config, mode: Mode, progress: Progress, caller: SetEpochCaller)
     """The place after the last delivered batch. Keys whose values are empty are left out."""
     shown = progress.cursor_to_save()
     cursor = progress.upcoming if shown is None or shown.is_finished else shown
-    start = cursor.start if cursor else progress.next_start(redraws=False)
+    start = cursor.start if cursor else progress.next_start(redraws=progress.trains_on_peeks)
     epoch = start.epoch
     if cursor is not None and cursor.delivered:
         state = _in_mid_epoch(config, cursor)
@@ -48,10 +51,16 @@ def save(config: Config, mode: Mode, progress: Progress, caller: SetEpochCaller)
         left = dict(cursor.before if cursor else carried.after_exhaustion(config, mode, last))
         workers = left.pop("workers", start.saved.get("workers"))
         state = {"carried": left, "workers": workers, "set_epoch": caller.saved()}
+        state["redraw"] = progress.trains_on_peeks and start.redraw
+        # Kept workers have their seed, so that a resumed run must not draw one.
+        kept = start.saved if last is None else last.details if last.keeps_workers else {}
+        state["base_seed"] = kept.get("base_seed")
         epoch = shown.start.epoch + 1 if shown and not cursor else epoch
     seed = config.options.seed
-    if progress.has_begun or shown is not None:  # Otherwise only a peek can have drawn a seed.
+    # Otherwise only a peek can have drawn a seed.
+    if progress.has_begun or progress.trains_on_peeks or shown is not None:
         seed, state = mode.seed, state | progress.seeds.saved()
+        state["drawn_by"] = _drawn_by(config) if seed is not None else None
     if state.get("workers"):
         state["num_workers"] = config.workers
     state = {name: value for name, value in state.items() if value}
@@ -59,6 +68,14 @@ def save(config: Config, mode: Mode, progress: Progress, caller: SetEpochCaller)
         state["rank"] = ranks.own_rank()
     head = {"version": VERSION, "seed": seed, "epoch": epoch, "position": state.get("position", 0)}
     return head | identity(config) | state | head
+
+
+def _drawn_by(config: Config) -> list[int] | None:
+    """This rank and its generator's seed, if ranks differ only by the seeds that they draw."""
+    options, splits = config.options, samplers.existing_sharding(config.sampler)
+    if ranks.world_size() == 1 or options.seed is not None or options.shard or splits:
+        return None
+    return [ranks.own_rank(), (config.generator or torch.default_generator).initial_seed()]
 
 
 def _in_mid_epoch(config: Config, cursor: Cursor) -> dict[str, Any]:
@@ -83,6 +100,15 @@ def load(config: Config, state: Mapping[str, Any]) -> Start:
         saved = _for_this_rank(saved)
     start = Start(saved["epoch"], saved, saved.get("redraw", 0))
     _check(config, start)
+    theirs, ours = saved.get("drawn_by"), _drawn_by(config)
+    if (
+        theirs
+        and ours
+        and all(map(operator.ne, theirs, ours))
+        and config.options.ask_for_seeded_mode
+    ):
+        # With another rank's seed, this one would give the same batches as that from now on.
+        saved |= {"seed": None, "global_keys": None, "sampler_keys": None}
     return start
 
 

@@ -17,7 +17,7 @@ from feedline.plan import samplers
 from feedline.plan.agreement import Agreement
 from feedline.plan.orders import Batching, ComputedOrder, Lookup, Order
 from feedline.plan.permutation import shuffle
-from feedline.plan.progress import Start
+from feedline.plan.progress import Cursor, Start
 from feedline.plan.seeds import Seeds
 from feedline.randomness.draws import Draws, RecordedDraws, SeededDraws
 from feedline.randomness.generators import (
@@ -88,7 +88,7 @@ class Mode:
         """Whether the sampler may be read earlier than torch would read it."""
         raise NotImplementedError
 
-    def seeder(self, order: Order, start: Start) -> Seeder:
+    def seeder(self, cursor: Cursor) -> Seeder:
         """For a new set of workers."""
         raise NotImplementedError
 
@@ -151,16 +151,21 @@ class Matching(Mode):
             kind is data.RandomSampler and sampler.generator is None
         )
 
-    def seeder(self, order: Order, start: Start) -> Seeder:
-        config, seed = self._config, start.saved.get("base_seed")
+    def seeder(self, cursor: Cursor) -> Seeder:
+        config, start = self._config, cursor.start
+        # torch draws and asks as it starts its workers. In an unbroken run, kept ones would be old.
+        are_old = "base_seed" in start.saved and not start.is_mid_epoch and cursor.keeps_workers
+        seed: Any = start.saved.get("base_seed") if start.is_mid_epoch or are_old else None
+        if are_old:
+            seed = mix(seed, start.epoch) >> 2
         # A resumed epoch leaves the global generator where the checkpoint had it.
-        if seed is None or config.generator is not None:
+        elif seed is None or config.generator is not None:
             drawn = draw_seed(config.generator)
             seed = drawn if seed is None else seed
         if start.is_mid_epoch and not config.is_stream:  # A stream is replayed as it first ran.
             seed = mix(seed, start.saved["position"]) >> 2 if "base_seed" in start.saved else seed
-        if config.workers:
-            order.begin()  # torch asks twice, and an eager sampler draws twice.
+        if config.workers and not are_old:
+            cursor.order.begin()  # torch asks twice, and an eager sampler draws twice.
         # A stream's replicas may rely on drawing alike. A single kept worker never repeats itself.
         repeats = config.workers > 1 or (config.workers and not config.persistent)
         reseeds_copies = bool(repeats) and not (config.is_stream or keeps_repeats(config))
@@ -259,7 +264,7 @@ class Seeded(Mode):
     def may_read_ahead(self, sampler: Any) -> bool:
         return True
 
-    def seeder(self, order: Order, start: Start) -> Seeder:
+    def seeder(self, cursor: Cursor) -> Seeder:
         config, seed = self._config, self._settled_seed
         splits = config.options.shard or samplers.existing_sharding(config.key_sampler)
         if config.worker_init_fn and not splits and ranks.own_rank():

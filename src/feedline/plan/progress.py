@@ -1,7 +1,7 @@
 """How far a loader has got: the epoch that comes next, and the iterators that are under way.
 
 An iterator counts once it is asked for a second batch. If it is dropped before that, it was a
-peek, and the loader is as it was.
+peek, and the loader is as it was. So it is, too, while the iterator is kept after just one batch.
 """
 
 from __future__ import annotations
@@ -71,6 +71,10 @@ class Cursor:
     is_counted: bool = False
     #: Whether its iterator is gone, or has moved on to another epoch.
     is_left: bool = False
+    #: Whether a state was loaded before it had delivered anything.
+    is_outdated: bool = False
+    #: The cursor that has counted for the same epoch while this one might have been a peek.
+    overtaken_by: Cursor | None = None
 
     def __post_init__(self) -> None:
         kept = self.before.get("workers", ()) if self.keeps_workers else ()
@@ -146,7 +150,22 @@ class Progress:
         """The one that the next `iter()` runs."""
         if (cursor := self._interrupted()) is not None:
             return cursor.start.epoch
-        return max([self._next.epoch, *(one.start.epoch + 1 for one, _ in self._tentative)])
+        # An iterator keeps its epoch until its first batch, as in `zip(loader, loader)`, and also
+        # if that batch was its last.
+        live = [one for one, _ in self._tentative] if self.fixed is None else []
+        taken = (one.start.epoch for one in live if not one.delivered or one.is_finished)
+        return max([self._next.epoch, *(epoch + 1 for epoch in taken)])
+
+    @property
+    def _peeks_so_far(self) -> int:
+        return self._peeks + sum(
+            bool(one.delivered and not one.is_finished) for one, _ in self._tentative
+        )
+
+    @property
+    def trains_on_peeks(self) -> bool:
+        """Whether there have been so many in a row that the state must count them."""
+        return self._peeks >= _PEEKS_AT_A_STATE
 
     def _interrupted(self) -> Cursor | None:
         cursor = self.current
@@ -158,9 +177,9 @@ class Progress:
         if cursor is not None and (self.fixed is None or not redraws):
             return Start(epoch, cursor.state(), cursor.start.redraw)
         start = self._next if epoch == self._next.epoch else Start(epoch)
-        if not redraws or self._peeks < (_PEEKS_AT_A_STATE if start.is_mid_epoch else 2):
+        if not redraws or self._peeks_so_far < (_PEEKS_AT_A_STATE if start.is_mid_epoch else 2):
             return start
-        return Start(epoch, {} if start.is_mid_epoch else start.saved, self._peeks - 1)
+        return Start(epoch, {} if start.is_mid_epoch else start.saved, self._peeks_so_far - 1)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = operator.index(epoch)
@@ -183,8 +202,15 @@ class Progress:
         self.sampler_pass = (start.epoch, 0)
 
     def load(self, start: Start) -> None:
-        self.go_to(start)
-        self.latest, self.has_begun = None, True
+        for cursor, _ in self._tentative:
+            cursor.is_outdated = not cursor.delivered
+        peeks = start.redraw + 1 if start.redraw and not start.is_mid_epoch else 0
+        self.go_to(start._replace(redraw=0) if peeks else start)
+        self.latest, self.has_begun, self._peeks = None, True, peeks
+
+    def forget_peeks(self) -> None:
+        """Iterators that have not counted lose their hold on an epoch."""
+        self._tentative = []
 
     def end_with(self, cursor: Cursor) -> None:
         """A loaded state has turned out to be at the end of this cursor's epoch."""
@@ -202,8 +228,16 @@ class Progress:
 
     def count(self, cursor: Cursor) -> None:
         """The cursor is about to deliver, and is no peek."""
+        if self.fixed is not None and not cursor.is_resumable:
+            # A further pass inside `epochs()`, as for an evaluation, leaves no trace.
+            cursor.is_counted = True
+            self._tentative = [entry for entry in self._tentative if entry[0] is not cursor]
+            return
         if not cursor.is_counted:
             cursor.is_counted = self.has_begun = True
+            for one, _ in self._tentative:
+                if one is not cursor and one.start.random_epoch == cursor.start.random_epoch:
+                    one.overtaken_by = cursor
             if cursor.is_resumable or any(one is cursor for one, _ in self._tentative):
                 self._tentative = [
                     entry for entry in self._tentative if entry[0].start.epoch > cursor.start.epoch
@@ -223,17 +257,19 @@ class Progress:
             self._peeks = 0
         if not any(one is cursor for one, _ in self._tentative):
             return False
+        has_older = self._tentative[0][0] is not cursor
         self._tentative = [entry for entry in self._tentative if entry[0] is not cursor]
         self._peeks += bool(cursor.delivered)
         current = self.current
-        is_nested = self._tentative or (current and not (current.is_left or current.is_finished))
+        is_nested = has_older or (current and not (current.is_left or current.is_finished))
         is_first = self._peeks <= 1 or self._peeked_at != self._delivery_stamp()
         self._peeked_at = self._delivery_stamp()
         return is_first or bool(is_nested)
 
     def cursor_to_save(self) -> Cursor | None:
         """The cursor that `state_dict` describes: the one that began or delivered last."""
-        if self._tentative and self._tentative[-1][1] == self._delivery_stamp():
+        is_latest = self._tentative and self._tentative[-1][1] == self._delivery_stamp()
+        if is_latest and self.fixed is None:
             return self._tentative[-1][0]
         return self.current
 

@@ -100,7 +100,7 @@ class Reader:
         self._origin: Mapping[str, Any] | None = None
         #: The opening that a replay must have, and whether one has had another.
         self._expected: tuple[int, ...] = ()
-        self._opens_otherwise = self.is_stateful = self.is_replaying = False
+        self._opens_otherwise = self.is_stateful = self.is_replaying = self._was_sought = False
         self._stand_at(None)
 
     def _stand_at(self, snapshot: Snapshot | None) -> None:
@@ -109,10 +109,14 @@ class Reader:
         self.ended, self._state_due = False, 0.0
         #: The latest snapshots, as far back as a resume would check.
         self._snapshots = deque([snapshot] if snapshot else [])
+        #: Whether the state changes as items are read, which one that holds only the epoch does
+        #: not. None until there are two to compare.
+        self._state_moves = True if snapshot else None
 
     def begin(self, snapshot: Snapshot | None = None) -> None:
         """Call `iter`, after giving the iterable a state if there is one."""
-        if self._origin is None:
+        # torch may call `iter` twice, and a replay only once.
+        if self._origin is None or not (self.is_stateful or self._was_sought):
             self._origin = user_state.as_it_is(self._iterable)
         state = snapshot.state if snapshot else None
         iterate = functools.partial(user_state.iterate_from, self._iterable, state)
@@ -189,14 +193,16 @@ class Reader:
         """The place after the last step."""
         place, snapshots = (self.items, self._checksum, self.opening), self._snapshots
         if not self.is_stateful:
-            return Mark(*place)
+            return Mark(*place, origin=self._origin or None)
         # After a short step the iterable has run out, and may have rewound itself.
         if not self.ended and (start := perf_counter()) >= self._state_due:
             self._take_snapshot()
             if (seconds := perf_counter() - start) > _CHEAP_STATE_S:
                 self._state_due += start + seconds / _STATE_TIME_SHARE
+        if self._state_moves is False:
+            return Mark(*place, origin=self._origin)
         if snapshots and not self._draws.drew:
-            return Mark(*place, snapshots[-1])
+            return Mark(*place, snapshots[-1], None if self._state_moves else self._origin)
         # Its state may leave out what it drew. So a resume reads the last items again, to see.
         is_far = snapshots and snapshots[0].items <= self.items - _RECHECKED_ITEMS
         return Mark(*place, snapshots[0] if is_far else None, self._origin)
@@ -205,6 +211,8 @@ class Reader:
         state = self._draws.under(lambda: user_state.save_state(self._iterable, self._iterator))
         self._state_due, snapshots = math.inf if state is None else 0.0, self._snapshots
         if state is not None:
+            if snapshots and not self._state_moves:
+                self._state_moves = fingerprint(state) != fingerprint(snapshots[-1].state)
             generators = self._draws.states() if self._draws.drew else None
             snapshots.append(Snapshot(state, self.items, self._checksum, generators))
         back = _RECHECKED_ITEMS if self._draws.drew else 1
@@ -213,11 +221,17 @@ class Reader:
 
     def seek(self, mark: Mark) -> bool:
         """Go to a mark of an earlier pass. Returns False if the epoch had to start again."""
-        self._origin = mark.origin or {}
-        if mark.snapshot and (self._replay(mark.snapshot, mark) or mark.origin is None):
+        self._origin, self._was_sought = mark.origin or {}, True
+        # Nothing would check a first snapshot with no items after it, so that is the last resort.
+        snapshot, is_trusted = mark.snapshot, mark.origin is None
+        comes_first = snapshot and (is_trusted or snapshot.items < mark.items)
+        if comes_first and (self._replay(snapshot, mark) or is_trusted):
             return True
         if self._replay(None, mark):
             return True
+        if snapshot and not comes_first:
+            self._opens_otherwise = False
+            return self._replay(snapshot, mark)
         if not self._opens_otherwise:
             self._put_back()
             self._draws.forget()

@@ -66,15 +66,24 @@ def loader_sampler(dataset: Any, shuffled: bool, generator: Any, progress: Progr
     return sampler
 
 
+def _inner(sampler: Any) -> Iterator[Any]:
+    for name, inner in getattr(sampler, "__dict__", {}).items():
+        is_named = name in ("sampler", "batch_sampler") and hasattr(inner, "__iter__")
+        if is_named or isinstance(inner, Sampler):
+            yield inner
+
+
 def chain(sampler: Any) -> list[Any]:
-    """The sampler and those that it wraps."""
+    """The sampler and those that it wraps, at any depth."""
     found = [sampler]
     for outer in found:
-        for name, inner in getattr(outer, "__dict__", {}).items():
-            is_named = name in ("sampler", "batch_sampler") and hasattr(inner, "__iter__")
-            if (is_named or isinstance(inner, Sampler)) and not any(inner is one for one in found):
-                found.append(inner)
+        found += [inner for inner in _inner(outer) if not any(inner is one for one in found)]
     return found
+
+
+def wrapped(sampler: Any) -> list[Any]:
+    """Those that it wraps directly, and that do not lead back to it."""
+    return [inner for inner in _inner(sampler) if not any(one is sampler for one in chain(inner))]
 
 
 def is_plain_shuffle(sampler: Any) -> bool:

@@ -11,6 +11,8 @@ from feedline.plan.reader import Mark
 from feedline.randomness.draws import Draws, checksums_of_globals
 
 _RECORDS = ("draws", "later_draws", "on_copies")
+#: In a replica's mark, stands for the origin that it has sent before.
+SAME_ORIGIN = {"same": True}
 
 
 class End:
@@ -80,7 +82,9 @@ class StreamOrder(Order):
 
     def delivered(self, replica: int, status: ReplicaStatus, has_more: bool) -> None:
         mark, draws = self._places[replica]
-        self._places[replica] = Place(status.mark or mark, status.draws or draws)
+        new = status.mark or mark
+        new = new._replace(origin=mark.origin) if "same" in (new.origin or ()) else new
+        self._places[replica] = Place(new, status.draws or draws)
         self.turn, self._has_more = (replica + 1) % len(self._places), has_more
 
     def follow(self, status: Callable[[], ReplicaStatus]) -> None:

@@ -1,4 +1,8 @@
-"""The states of users' samplers and datasets. As in torchdata, their iterators may have one too."""
+"""The states of users' samplers and datasets.
+
+One with `state_dict` and `load_state_dict` gives its own, and as in torchdata its iterator may too.
+The state of any other iterable is that of its attributes, and of the iterables that it wraps.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,22 @@ import contextlib
 import copy
 import itertools
 import pickle
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import ChainDataset, IterableDataset
 
 from feedline.batch.fingerprint import fingerprint
+from feedline.plan import attribute_state, samplers
 from feedline.randomness.generators import Generators, global_handles
+from feedline.randomness.search import find_holders
 from feedline.sources.containers import leaves
+from feedline.system import objects
 
-#: Hugging Face's streams go back to a loaded state at every later `iter`, until given None.
-_holding_a_state: weakref.WeakSet[Any] = weakref.WeakSet()
 #: By id, how each stateful iterable was last read.
 _last_steps: dict[int, dict[str, Any]] = {}
 #: By id, iterables that were given a state from an epoch's end, and so may yield nothing.
@@ -31,7 +38,35 @@ def is_stateful(value: object) -> bool:
 
 
 def stateful_parts(dataset: Any) -> list[Any]:
+    if isinstance(dataset, IterableDataset):
+        return [dataset] if _has_state(dataset) else []
     return list(filter(is_stateful, leaves(dataset)))
+
+
+def _wrapped(iterable: Any) -> list[Any]:
+    if isinstance(iterable, ChainDataset):
+        return list(iterable.datasets) if isinstance(iterable.datasets, (list, tuple)) else []
+    return [] if isinstance(iterable, IterableDataset) else samplers.wrapped(iterable)
+
+
+def _has_state(iterable: Any) -> bool:
+    if is_stateful(iterable) or attribute_state.has_any(iterable):
+        return True
+    return any(map(_has_state, _wrapped(iterable)))
+
+
+class _GivenByUs(dict[str, Any]):
+    """A state that a Hugging Face stream has from us.
+
+    Such a stream goes back to a loaded state at every later `iter`, until it is given None.
+    """
+
+
+def _starting_states(iterable: Any) -> list[tuple[Any, Any]]:
+    """The Hugging Face streams in an iterable, each with the state that it would start from."""
+    holders = find_holders(iterable) if "datasets" in sys.modules else ()
+    states = ((one, (objects.attributes(one) or {}).get("_starting_state_dict")) for one in holders)
+    return [(stream, state) for stream, state in states if state is not None]
 
 
 def save_state(iterable: Any, iterator: Any = None) -> dict[str, Any] | None:
@@ -46,8 +81,8 @@ def save_state(iterable: Any, iterator: Any = None) -> dict[str, Any] | None:
 
 def _load(iterable: Any, state: Mapping[str, Any]) -> None:
     iterable.load_state_dict(copy.deepcopy(state["iterable"]))
-    if hasattr(iterable, "_starting_state_dict"):
-        _holding_a_state.add(iterable)
+    for stream, start in _starting_states(iterable):
+        stream.load_state_dict(_GivenByUs(start))
 
 
 def iterate_from(iterable: Any, state: Mapping[str, Any] | None) -> Iterator[Any]:
@@ -55,9 +90,10 @@ def iterate_from(iterable: Any, state: Mapping[str, Any] | None) -> Iterator[Any
     state = state or {}
     if "iterable" in state:
         _load(iterable, state)
-    elif hasattr(iterable, "_starting_state_dict") and iterable in _holding_a_state:
-        _holding_a_state.remove(iterable)
-        iterable.load_state_dict(None)
+    elif _has_state(iterable):
+        for stream, start in _starting_states(iterable):
+            if type(start) is _GivenByUs:
+                stream.load_state_dict(None)
     iterator: Iterator[Any] = iter(iterable)
     if iterator is iterable and "iterable" in state:
         _load(iterable, state)  # Its `__iter__` may have rewound it.
@@ -99,6 +135,10 @@ def as_it_is(value: Any) -> dict[str, Any]:
     epoch, and others take it for the place in this one, with nothing left. So the epoch's last
     steps are taken again, from a state in mid-epoch, about which all agree.
     """
+    if not is_stateful(value):
+        parts = [as_it_is(part) for part in _wrapped(value)]
+        state = {"attributes": attribute_state.save(value), "parts": any(parts) and parts}
+        return _last_steps.get(id(value), {}) | {k: v for k, v in state.items() if v}
     now = save_state(value)
     return _last_steps.get(id(value), {}) | ({"now": now} if now else {})
 
@@ -114,6 +154,11 @@ def _state_apart_from_generators(value: Any) -> int:
 
 
 def put_as_it_was(value: Any, saved: Mapping[str, Any]) -> None:
+    if not is_stateful(value):
+        attribute_state.restore(value, saved.get("attributes", {}))
+        for part, state in zip(_wrapped(value), saved.get("parts", ()), strict=False):
+            put_as_it_was(part, state)
+
     def differs() -> bool:
         return "now" in saved and fingerprint(save_state(value)) != fingerprint(saved["now"])
 
@@ -133,4 +178,7 @@ def put_as_it_was(value: Any, saved: Mapping[str, Any]) -> None:
 
 def may_be_spent(iterable: Any) -> bool:
     """Whether an empty epoch would come from the state that it was last given. Asks only once."""
-    return _maybe_spent.pop(id(iterable), None) is not None
+    if not _maybe_spent:
+        return False
+    parts = [may_be_spent(part) for part in _wrapped(iterable)]
+    return _maybe_spent.pop(id(iterable), None) is not None or any(parts)

@@ -108,6 +108,17 @@ def functions_of(member: Any) -> list[types.FunctionType]:
     return functions_of(inner.get("__wrapped__") or inner.get("func")) if inner else []
 
 
+def methods(kind: type, *first: str) -> list[types.FunctionType]:
+    """The methods of these names, and those of the class that they name in turn."""
+    names, found = list(first), []
+    for name in names:  # It grows meanwhile.
+        for base in kind.__mro__:
+            for function in functions_of(vars(base).get(name)):
+                found.append(function)
+                names += sorted(names_in(function.__code__) - {*names, "__init__"})
+    return found
+
+
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that a function names, in its comprehensions and lambdas too."""

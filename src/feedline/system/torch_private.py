@@ -150,3 +150,8 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """A count that each edit in place raises."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
