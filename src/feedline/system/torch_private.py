@@ -137,7 +137,9 @@ rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tenso
 def rebuild_sparse_unlisted(*arguments: Any) -> torch.Tensor:
     """torch's own keeps each tensor in a list, which only `torch.load` empties."""
     tensor = rebuild_sparse(*arguments)
-    listed = torch._utils._sparse_tensors_to_validate
+    listed = getattr(torch._utils, "_sparse_tensors_to_validate", None)
+    if listed is None:  # From torch 2.15 on, each thread has its own.
+        listed = getattr(torch._utils, "_get_sparse_tensors_to_validate", list)()
     listed[:] = [other for other in listed if other is not tensor]
     return tensor
 
