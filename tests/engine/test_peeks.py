@@ -191,3 +191,12 @@ def test_an_iterator_that_has_not_begun_follows_a_loaded_state(workers):
     list(itertools.islice(batches, 3))
     loader.load_state_dict(earlier.state_dict())
     assert_same(list(waiting), list(batches))
+
+
+def test_a_kept_peek_that_is_dropped_in_the_first_step_leaves_the_epoch_whole():
+    loader, seen = make("stream with a generator", {}), []
+    examples = iter(loader)
+    next(examples)
+    for batch in loader:
+        seen, examples = seen + batch.tolist(), None
+    assert sorted(seen) == list(range(9))

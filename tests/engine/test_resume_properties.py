@@ -3,6 +3,7 @@
 import itertools
 import random
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -270,11 +271,32 @@ class CountsPasses:
 
 class StreamWithAGenerator(data.IterableDataset):
     def __init__(self):
-        self.generator, self.names = random.Random(0), list("123456789")
+        self.generator, self.names = random.Random(0), [Path(str(number)) for number in range(9)]
 
     def __iter__(self):
         self.generator.shuffle(self.names)
-        return map(int, self.names)
+        return (int(path.name) for path in self.names)
+
+
+class Wrapping(data.IterableDataset):
+    def __init__(self):
+        self.inner = StreamWithAGenerator()
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class LoadsOnFirstUse(data.IterableDataset):
+    def __init__(self):
+        self.is_loaded, self.rows = False, []
+
+    def __iter__(self):
+        if not self.is_loaded:
+            self.rows.extend(range(6))
+            self.is_loaded = True
+        if not hasattr(self, "more"):
+            self.more = [6, 7, 8]
+        return iter(self.rows + self.more)
 
 
 class SavesOnlyItsEpoch(CountsPasses):
@@ -302,6 +324,8 @@ HIDDEN_STATES = {
     "shuffles in place": lambda: {"dataset": range(9), "sampler": ShufflesInPlace()},
     "counts passes": lambda: {"dataset": range(9), "sampler": CountsPasses()},
     "stream with a generator": lambda: {"dataset": StreamWithAGenerator()},
+    "wrapped stream": lambda: {"dataset": Wrapping()},
+    "loads on first use": lambda: {"dataset": LoadsOnFirstUse()},
     "saves only its epoch": lambda: {"dataset": range(9), "sampler": SavesOnlyItsEpoch()},
     "chained streams": lambda: {"dataset": stateful(NumberStream) + stateful(NumberStream)},
     "wrapped sampler": lambda: batches_of(stateful(Numbers)),
@@ -324,7 +348,7 @@ def test_a_state_that_no_state_dict_shows(case, options):
 
 def test_a_list_that_began_otherwise_is_not_replaced_by_the_saved_one():
     loader, other = (feedline.DataLoader(StreamWithAGenerator(), 3) for _ in range(2))
-    other.dataset.names = list("000")
+    other.dataset.names = [Path("0")] * 3
     list(loader)
     other.load_state_dict(loader.state_dict())
     assert flat(other) == [0, 0, 0]

@@ -1,160 +1,175 @@
 """The state of a sampler or stream that has no `state_dict`: the attributes that reading changes.
 
 Many count their passes, shuffle their own list in place, or hold a generator. Then a peek or a
-resume would change all later orders, unless those attributes are put back.
+resume would change all later orders, unless those are put back. Nothing else is: a flag that is
+put back without the data that it stands for would lose samples.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from feedline.batch.fingerprint import fingerprint
 from feedline.randomness.generators import handle_of, states_from_text, states_to_text
-from feedline.system import objects
+from feedline.system import bytecode, objects
 
-_NUMBERS = frozenset((int, float, bool, type(None)))
-_PLAIN = _NUMBERS | {str}
-# About what one attribute may add to a checkpoint. More than that is data, and no order.
-_MOST_BYTES, _NUMBER_BYTES = 32 << 20, 8
-#: Enough for a dict of buckets of indices. What is nested deeper is data.
-_DEEPEST = 2
-#: By id, each object's attributes as we first saw them. A state holds only what differs.
-_first: dict[int, dict[str, Any]] = {}
+# Longer lists would add tens of megabytes to each checkpoint.
+_MOST_ENTRIES = 1 << 22
+_MOST_BUCKETS = 1 << 17
 
 
-class _NotPlain(Exception):
-    """The value is too large, or no number, text, generator or collection of indices."""
+class _Attribute:
+    """One attribute, from when we first saw it. This base class is for a counter."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        #: Tells it from an attribute that began otherwise, as another rank's may.
+        self.first = fingerprint(self.save(value))
+
+    def is_still(self, value: Any) -> bool:
+        return type(value) is int
+
+    def save(self, value: Any) -> Any:
+        return value
+
+    def restore(self, saved: Any) -> Any:
+        """Returns the attribute's value."""
+        return saved
+
+
+class _Generator(_Attribute):
+    def is_still(self, value: Any) -> bool:
+        return value is self.value
+
+    def save(self, value: Any) -> Any:
+        return (handle := handle_of(value)) and states_to_text(handle.get())
+
+    def restore(self, saved: Any) -> Any:
+        if handle := handle_of(self.value):
+            handle.set(states_from_text(saved))
+        return self.value
+
+
+class _Shuffled(_Attribute):
+    """A list or vector, or buckets of them. Only the order of their entries is saved."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._sequences = [(one, one.copy()) for one in _sequences_in(value)]
+        self.first = fingerprint([first for _, first in self._sequences])
+
+    def is_still(self, value: Any) -> bool:
+        return value is self.value and all(_has_same_entries(*pair) for pair in self._sequences)
+
+    def save(self, value: Any) -> Any:
+        return [_order_of(*pair) for pair in self._sequences]
+
+    def restore(self, saved: Any) -> Any:
+        for (sequence, first), order in zip(self._sequences, saved, strict=True):
+            is_list = order is not None and type(sequence) is list
+            sequence[:] = map(first.__getitem__, order) if is_list else order or first
+        return self.value
+
+
+def _is_sequence(value: Any) -> bool:
+    is_vector = type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu"
+    return is_vector or type(value) is list
+
+
+def _sequences_in(value: Any) -> list[Any]:
+    members = value.values() if isinstance(value, dict) else value if type(value) is list else ()
+    buckets = members if len(members) <= _MOST_BUCKETS else ()
+    sequences = list(filter(_is_sequence, (value, *buckets)))
+    return sequences if sum(map(len, sequences)) <= _MOST_ENTRIES else []
+
+
+def _is_unmoved(now: Any, first: Any) -> bool:
+    if type(now) is not list:
+        return np.array_equal(now, first)
+    return len(now) == len(first) and all(map(operator.is_, now, first))
+
+
+def _has_same_entries(now: Any, first: Any) -> bool:
+    if type(now) is not list:
+        return np.array_equal(np.sort(now), np.sort(first))
+    return _is_unmoved(now, first) or sorted(map(id, now)) == sorted(map(id, first))
+
+
+def _order_of(now: Any, first: Any) -> list[int] | None:
+    """A vector's numbers, or where each entry of a list was at first."""
+    if _is_unmoved(now, first):
+        return None
+    if type(now) is not list:
+        return list(now.tolist())
+    places = dict(zip(map(id, first), range(len(first)), strict=True))
+    return list(map(places.__getitem__, map(id, now)))
 
 
 @functools.lru_cache(maxsize=256)
 def _names_used(kind: type) -> tuple[frozenset[str], frozenset[str]]:
-    """The attributes that reading assigns, and all that it names."""
+    """All that reading names, and its counters, unless it changes anything else beside them."""
     if kind.__module__.partition(".")[0] in ("builtins", "feedline", "torch"):
         return frozenset(), frozenset()
-    reading = objects.methods(kind, "__iter__", "__next__")
-    named = frozenset[str]().union(*(objects.names_in(function.__code__) for function in reading))
-    # What `set_epoch` assigns is saved with its calls.
-    of_the_epoch = _assigned_in(objects.methods(kind, "set_epoch"))
-    return _assigned_in(reading) - of_the_epoch, named - of_the_epoch
+    codes = [function.__code__ for function in objects.methods(kind, "__iter__", "__next__")]
+    places = [(code, at) for code in codes for at in range(len(objects.instructions(code)))]
+    named = frozenset[str]().union(*map(objects.names_in, codes))
+    if any(bytecode.name_stored(*place) for place in places):
+        return named, frozenset()
+    steps = (objects.instructions(code)[at] for code, at in places)
+    return named, frozenset(one.argval for one in steps if one.opname == "STORE_ATTR")
 
 
-def _assigned_in(functions: list[Any]) -> frozenset[str]:
-    steps = (one for function in functions for one in objects.instructions(function.__code__))
-    return frozenset(one.argval for one in steps if one.opname == "STORE_ATTR")
+#: By the iterable's id, and then by name.
+_known: dict[int, dict[str, _Attribute]] = {}
 
 
-def _encoded(value: Any, depth: int = 0, room: float = _MOST_BYTES) -> Any:
-    """A copy that any checkpoint can hold: a plain value, or a pair of kind and content."""
-    kind = type(value)
-    if kind in _PLAIN and (kind is not str or len(value) <= room):
-        return value
-    if isinstance(value, np.integer):
-        return int(value)
-    if (handle := handle_of(value)) is not None and not depth:
-        return "generator", states_to_text(handle.get())
-    if kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
-        name, value = value.dtype.str, value[: int(room)].tolist()
-    elif kind is torch.Tensor and value.ndim == 1 and value.dtype is torch.int64 and value.is_cpu:
-        name, value = "tensor", value[: int(room)].tolist()
-    elif isinstance(value, dict) and not depth:
-        room /= len(value) or 1
-        return "dict", [[_encoded(key, 1), _encoded(item, 1, room)] for key, item in value.items()]
-    elif kind in (list, tuple):
-        name = kind.__name__
-    else:
-        raise _NotPlain
-    if len(value) * _NUMBER_BYTES > room:
-        raise _NotPlain
-    if _NUMBERS.issuperset(map(type, value)):
-        return name, list(value)
-    if depth >= _DEEPEST:
-        raise _NotPlain
-    return name, [_encoded(item, depth + 1, room / len(value)) for item in value]
-
-
-def _decoded(encoded: Any, present: Any = None) -> Any:
-    """Where it can, it fills the `present` value, to which other objects may refer."""
-    if type(encoded) in _PLAIN:
-        return encoded
-    kind, content = encoded
-    if kind == "generator":
-        if (handle := handle_of(present)) is not None:
-            handle.set(states_from_text(content))
-        return present
-    if kind == "dict":
-        present = present if isinstance(present, dict) else {}
-        present.clear()
-        present.update((_decoded(key), _decoded(item)) for key, item in content)
-        return present
-    if kind == "tuple":
-        return tuple(map(_decoded, content))
-    if kind == "list":
-        present = present if type(present) is list else []
-        present[:] = map(_decoded, content)
-        return present
-    return torch.tensor(content, device="cpu") if kind == "tensor" else np.array(content, kind)
-
-
-def _snapshot(iterable: Any) -> dict[str, Any]:
-    """Empty if one of those that it assigns is not plain, since half a state would do harm."""
+def _attributes(iterable: Any) -> dict[str, tuple[_Attribute, Any]]:
+    """Each with its present value. One that has been replaced or refilled begins anew."""
     kind: Any = type(iterable)
-    assigned, named = _names_used(kind)
-    own, snapshot = objects.attributes(iterable), dict[str, Any]()
-    if own is None:
-        return snapshot
-    for name in sorted(named):
-        if name not in own and name not in assigned:
-            continue
-        value = own.get(name, getattr(kind, name, None))
-        # A sampler's generators are the mode's business.
-        is_generator = handle_of(value) is not None
-        may_be_shuffled = "shuffle" in named and isinstance(value, (list, dict, np.ndarray))
-        if isinstance(iterable, IterableDataset) if is_generator else may_be_shuffled:
-            with contextlib.suppress(_NotPlain):
-                snapshot[name] = _encoded(value)
-        if name in assigned and not is_generator and name not in snapshot:
-            try:
-                snapshot[name] = _encoded(value)
-            except _NotPlain:
-                return {}
-    return snapshot
-
-
-def _first_seen(iterable: Any) -> dict[str, Any]:
-    if (first := _first.get(id(iterable))) is None:
-        first = _snapshot(iterable)
+    (named, counters), own = _names_used(kind), objects.attributes(iterable)
+    if not named or own is None:
+        return {}
+    if (known := _known.get(id(iterable))) is None:
+        known = {}
         with contextlib.suppress(TypeError):  # It allows no weak references.
-            weakref.finalize(iterable, _first.pop, id(iterable), None)
-            _first[id(iterable)] = first
-    return first
+            weakref.finalize(iterable, _known.pop, id(iterable), None)
+            _known[id(iterable)] = known
+    found = {}
+    for name in sorted(counters | (named & own.keys())):
+        value = own.get(name, getattr(kind, name, None))
+        if name in known and known[name].is_still(value):
+            pass
+        elif name in counters and type(value) is int:
+            known[name] = _Attribute(value)
+        elif isinstance(iterable, IterableDataset) and handle_of(value):
+            known[name] = _Generator(value)  # A sampler's are the mode's business.
+        elif "shuffle" in named and _sequences_in(value):
+            known[name] = _Shuffled(value)
+        else:
+            known.pop(name, None)
+            continue
+        found[name] = known[name], value
+    return found
 
 
 def has_any(iterable: Any) -> bool:
-    return bool(_names_used(type(iterable))[1] and _first_seen(iterable))  # type: ignore[arg-type]
+    return bool(_known.get(id(iterable)) or _attributes(iterable))
 
 
 def save(iterable: Any) -> dict[str, Any]:
-    """What has changed since we first saw the object. Empty if it has no state."""
-    if not (has_any(iterable) and (now := _snapshot(iterable))):
-        return {}
-    first = _first_seen(iterable)
-    changed = {name: value for name, value in now.items() if first.get(name) != value}
-    return {"first": fingerprint(first), "changed": changed}
+    found = _attributes(iterable)
+    return {name: [one.first, one.save(value)] for name, (one, value) in found.items()}
 
 
 def restore(iterable: Any, saved: Mapping[str, Any]) -> None:
-    """An object that began otherwise, as another rank's may, is left as it is."""
-    if saved and saved["first"] == fingerprint(first := _first_seen(iterable)):
-        now, own = _snapshot(iterable), objects.attributes(iterable)
-        for name, value in (first | saved["changed"]).items():
-            has_become_generator = value is None and handle_of(own.get(name))
-            if (name not in now or now[name] != value) and not has_become_generator:
-                own[name] = _decoded(value, own.get(name))
+    for name, (attribute, _) in _attributes(iterable).items() if saved else ():
+        if name in saved and saved[name][0] == attribute.first:
+            objects.attributes(iterable)[name] = attribute.restore(saved[name][1])

@@ -257,14 +257,15 @@ class Progress:
             self._peeks = 0
         if not any(one is cursor for one, _ in self._tentative):
             return False
-        has_older = self._tentative[0][0] is not cursor
+        has_older, has_younger = (self._tentative[end][0] is not cursor for end in (0, -1))
         self._tentative = [entry for entry in self._tentative if entry[0] is not cursor]
         self._peeks += bool(cursor.delivered)
         current = self.current
         is_nested = has_older or (current and not (current.is_left or current.is_finished))
         is_first = self._peeks <= 1 or self._peeked_at != self._delivery_stamp()
         self._peeked_at = self._delivery_stamp()
-        return is_first or bool(is_nested)
+        # A younger iterator is reading the same objects by now.
+        return (is_first or bool(is_nested)) and not has_younger
 
     def cursor_to_save(self) -> Cursor | None:
         """The cursor that `state_dict` describes: the one that began or delivered last."""

@@ -46,7 +46,21 @@ def stateful_parts(dataset: Any) -> list[Any]:
 def _wrapped(iterable: Any) -> list[Any]:
     if isinstance(iterable, ChainDataset):
         return list(iterable.datasets) if isinstance(iterable.datasets, (list, tuple)) else []
-    return [] if isinstance(iterable, IterableDataset) else samplers.wrapped(iterable)
+    if not isinstance(iterable, IterableDataset):
+        return samplers.wrapped(iterable)
+    # A stream of the user's decides itself what becomes of an inner one's `state_dict`.
+    inner = (objects.attributes(iterable) or {}).values()
+    streams = [one for one in inner if isinstance(one, IterableDataset) and not is_stateful(one)]
+    return [one for one in streams if not _leads_to(one, iterable)]
+
+
+def _leads_to(stream: Any, outer: Any) -> bool:
+    found = {id(stream): stream}
+    for one in (due := [stream]):  # It grows meanwhile.
+        for inner in (objects.attributes(one) or {}).values():
+            if isinstance(inner, IterableDataset) and id(inner) not in found:
+                due.append(found.setdefault(id(inner), inner))
+    return id(outer) in found
 
 
 def _has_state(iterable: Any) -> bool:
