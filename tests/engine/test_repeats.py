@@ -11,7 +11,8 @@ from torch.utils import data
 import feedline
 from tests.engine import elsewhere
 from tests.engine.support import Items, Stream, both_modes, flat, run_epochs, start_methods
-from tests.engine.test_generators import LAZY, EditsTheSample, Reseeds, Split, holding, torch_draw
+from tests.engine.test_first_use import LAZY, Split
+from tests.engine.test_generators import EditsTheSample, Reseeds, holding, torch_draw
 from tests.engine.test_matches_torch import assert_matches
 
 GENERATORS = {

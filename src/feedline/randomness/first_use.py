@@ -14,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sized
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from feedline.randomness.guards import Block, first_use_blocks, whole_function
+from feedline.randomness.guards import Block, Runs, first_use_blocks, names_cleared, whole_function
 from feedline.randomness.search import WITHOUT_GENERATORS, Path, Search, SearchCache
-from feedline.system import objects
+from feedline.system import bytecode, objects
 from feedline.system.interrupts import restoring
 
 T = TypeVar("T")
@@ -37,10 +37,10 @@ class SetUp(NamedTuple):
 
 
 class Observer(Protocol):
-    def set_up_begins(self) -> None: ...
-
-    def set_up_ends(self, set_up: SetUp | None) -> None:
+    def set_up_begins(self, block: Block | None) -> None:
         """None stands for an import."""
+
+    def set_up_ends(self, set_up: SetUp | None) -> None: ...
 
 
 def _blocks_of(functions: list[Any], cached: list[Any]) -> list[tuple[types.CodeType, Block]]:
@@ -54,6 +54,10 @@ def _blocks_of(functions: list[Any], cached: list[Any]) -> list[tuple[types.Code
 
     codes = {function.__code__ for group in by_name.values() for function in group}
     found = [(code, block) for code in codes for block in first_use_blocks(code, lookup)]
+    if found:
+        loading = [function for name in objects.LOADING_METHODS for function in lookup(name)]
+        cleared = names_cleared(loading, lookup)
+        found = [(code, block) for code, block in found if block.name not in cleared]
     return found + [(f.__code__, whole_function(f.__code__, name, lookup)) for f, name in cached]
 
 
@@ -73,7 +77,9 @@ def _library_blocks(kind: type) -> list[tuple[types.CodeType, Block]]:
     for _ in range(4):
         names = names.union(*(objects.names_in(f.__code__) for f in methods if f.__name__ in names))
     blocks = _blocks_of([function for function in methods if function.__name__ in names], [])
-    return [(code, block) for code, block in blocks if block.looks_random and block.runs_once]
+    return [
+        (code, block) for code, block in blocks if block.looks_random and block.runs is Runs.ONCE
+    ]
 
 
 def _size(value: Any) -> int:
@@ -84,9 +90,10 @@ def _is_blank(value: Any) -> bool:
     return type(value) in (*objects.SCALARS, *objects.CONTAINERS) and not value
 
 
-def _has_method(kind: type, name: str) -> bool:
-    members = (vars(base)[name] for base in kind.__mro__ if name in vars(base))
-    return any(type(member) is not staticmethod for member in members)
+def _has_method(kind: type, code: types.CodeType) -> bool:
+    members = (vars(base).get(code.co_name) for base in kind.__mro__)
+    methods = (objects.functions_of(one) for one in members if type(one) is not staticmethod)
+    return any(function.__code__ is code for functions in methods for function in functions)
 
 
 class Site:
@@ -95,6 +102,7 @@ class Site:
     def __init__(self, code: types.CodeType, block: Block, search: Search) -> None:
         self.code, self.block = code, block
         self._namespaces: list[tuple[Any, Path | None]] = []
+        self._is_method = code.co_varnames[:1] in (("self",), ("cls",))
         self._instances: list[tuple[Any, type]] = []
         has_it: dict[type, bool] = {}
         for holder, path in search.holders if block.name else ():
@@ -105,18 +113,16 @@ class Site:
             elif namespace is not None:
                 kind = type(holder)
                 if kind not in has_it:
-                    has_it[kind] = _has_method(kind, code.co_name)
+                    has_it[kind] = _has_method(kind, code)
+                self._is_method |= has_it[kind]
                 if has_it[kind] or block.name in namespace:
                     self._namespaces.append((namespace, path))
-                    self._instances += [] if isinstance(holder, type) else [(namespace, kind)]
+                    self._instances += [(namespace, kind)] if has_it[kind] else []
 
     @property
     def is_about_the_sample(self) -> bool:
         """True of `def transform(graph): if graph.mask is None: graph.mask = ...`."""
-        code, name = self.code, self.block.name
-        is_method = code.co_varnames[:1] in (("self",), ("cls",))
-        stores = (one.opname for one in objects.instructions(code) if one.argval == name)
-        return not (self._namespaces or is_method) and "STORE_ATTR" in stores
+        return not self._is_method and bytecode.stores_in_first_argument(self.code, self.block.name)
 
     def values(self) -> list[tuple[Any, int]]:
         values = [namespace.get(self.block.name) for namespace, _ in self._namespaces]
@@ -133,7 +139,7 @@ class Site:
     def is_done(self) -> bool:
         """Whether it is sure not to run again."""
         values = self._as_the_code_sees_them()
-        return self.block.runs_once and bool(values) and not any(map(_is_blank, values))
+        return self.block.runs is Runs.ONCE and bool(values) and not any(map(_is_blank, values))
 
     @property
     def is_worth_watching(self) -> bool:
@@ -219,7 +225,7 @@ class FirstUse:
             return self._on_line
         if frame.f_code.co_name == _IMPORTING:
             self._inside = frame, []
-            self._observer.set_up_begins()
+            self._observer.set_up_begins(None)
             return self._on_import_line
         return self._on_line if frame.f_code in self._sites else None
 
@@ -253,5 +259,5 @@ class FirstUse:
                     self._property if stores else frame,
                     [(site, site.values()) for site in inner],
                 )
-                self._observer.set_up_begins()
+                self._observer.set_up_begins(outer.block)
         return self._on_line

@@ -151,9 +151,10 @@ class DatasetGenerators:
         while self._used:
             self._watch(self._used.popitem()[0])
 
-    def fingerprint(self) -> list[Any]:
-        """Differs from an earlier one of the same sample if any of them was drawn from."""
-        return [*self._unwatched.fingerprint(), *(own.handle.fingerprint() for own in self._used)]
+    def states(self) -> dict[Found, Any]:
+        """The fingerprints of those that this sample may have drawn from."""
+        unwatched = (own for own in self._all.values() if own.trap is None)
+        return {own.found: own.handle.fingerprint() for own in (*unwatched, *self._used)}
 
     def saver(self) -> Callable[[], None]:
         """A function that puts them back as they are now, later in the same sample."""
@@ -163,8 +164,11 @@ class DatasetGenerators:
 
         def put_back() -> None:
             for own in self._used.keys() - used.keys():
-                del self._used[own]
                 self._watch(own)
+            for own in used:
+                assert own.trap is not None
+                own.trap.disarm()
+            self._used = used
             handles.restore(states)
 
         return put_back

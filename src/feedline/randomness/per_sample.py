@@ -21,6 +21,7 @@ from feedline.randomness.generators import (
     salted,
     seed_opencv,
 )
+from feedline.randomness.guards import Block, Runs
 from feedline.randomness.own import DatasetGenerators
 from feedline.randomness.proof import cannot_draw
 from feedline.randomness.sample_rng import current, seeding_new_generators
@@ -69,6 +70,7 @@ class SampleSeeder(Seeder):
     is_per_sample = True
     _NOT_PICKLED = ("search", "_own", "_first_use", "_globals", "_may_draw", "_opencv")
     _set_up_fault: str | None = None
+    _searched_after: frozenset[Block] = frozenset()
 
     @functools.cached_property
     def _globals(self) -> Generators:
@@ -172,40 +174,61 @@ class SampleSeeder(Seeder):
             )
         return self._set_up_fault
 
-    def _draws_so_far(self) -> Any:
+    def _shared_states(self) -> Any:
         rng = current.generator and current.generator.bit_generator.state
-        return self._globals.fingerprint(), self._own.fingerprint(), current.key, rng
+        return self._globals.fingerprint(), current.key, rng
 
-    def set_up_begins(self) -> None:
-        self._before_set_up = self._draws_so_far(), self._globals.save(), self._own.saver()
+    def set_up_begins(self, block: Block | None) -> None:
+        self._saved = self._globals.save(), self._own.saver()
+        # We cannot tell whether such a block's own seeding covers all its draws, so we seed too.
+        if block and (block.sets_seed or block.passes_seed) and block.runs is not Runs.FOR_EACH_KEY:
+            seed = 0 if block.runs is Runs.ONCE else self._epoch_seed
+            self._globals.seed(mix(seed))
+            self._own.seed(mix(seed))
+        self._before_set_up = self._shared_states(), self._own.states()
         current.begin_set_up()
 
     def set_up_ends(self, set_up: SetUp | None) -> None:
-        draws, states, put_back_own = self._before_set_up
-        drew, took_entropy = draws != self._draws_so_far(), current.end_set_up()
+        (shared, own), (states, put_back_own) = self._before_set_up, self._saved
+        drew, took_entropy = shared != self._shared_states(), current.end_set_up()
+        drawn = [found for found, state in self._own.states().items() if state != own.get(found)]
         # Only one sample in each worker does the set-up, which must not shift that one's draws.
         self._globals.restore(states)
         put_back_own()
-        if set_up is None:
+        known = len(self._own)
+        keeps_data = set_up is not None and self._adopt_what_was_stored(set_up)
+        if set_up is None or self._may_have_hidden_one(set_up.block, took_entropy):
             search = Search(self._roots, self._search_cache)
-            self._own.adopt(search.found, search.bound)
+            made = self._own.adopt(search.found, search.bound)
+            # What goes to a closure's variable or a slot is not among the stored values.
+            keeps_data = keeps_data and not (made and set_up and not set_up.stored)
+        if set_up is None or set_up.block.sets_seed or not keeps_data:
             return
-        keeps_data, block = self._adopt_what_was_made(set_up), set_up.block
-        is_random = drew or (took_entropy and not block.passes_seed)
-        if keeps_data and is_random and not block.sets_seed:
+        if set_up.block.runs is Runs.FOR_EACH_KEY:
+            # Albumentations draws even for a plain resize, and caches of those are common.
+            drawn = [found for found in drawn if not self.search.is_held_by_a_library(found)]
+        is_unseeded = took_entropy and not set_up.block.passes_seed and len(self._own) == known
+        if drew or drawn or is_unseeded:
             self._set_up_fault = (
                 f"{set_up.name} is set up on first use with random draws, so each worker would "
                 "get another. Move that to __init__, or give it a fixed seed on the spot, as with "
                 "np.random.default_rng(0) or torch.manual_seed(0)."
             )
 
-    def _adopt_what_was_made(self, set_up: SetUp) -> bool:
+    def _may_have_hidden_one(self, block: Block, took_entropy: bool) -> bool:
+        """Whether to search the whole dataset for a new generator. For a cache, only once."""
+        if block.runs is Runs.FOR_EACH_KEY and block in self._searched_after:
+            return False
+        self._searched_after |= {block}
+        return took_entropy or bool(block.names & MAKERS)
+
+    def _adopt_what_was_stored(self, set_up: SetUp) -> bool:
         """Returns whether the set-up may have left anything behind but generators."""
         known, data = len(self._own), False
-        # A closure's variable or a slot cannot be watched.
-        hidden = not set_up.stored and len(set_up.block.lines) > 1 and set_up.block.names & MAKERS
-        for value, path in [(None, None)] if hidden else set_up.stored:
-            search = Search(self._roots if path is None else value, self._search_cache, path)
+        for value, path in set_up.stored:
+            search = Search(value, self._search_cache, path)
+            if path is None and search.found:  # A global gets its path from the code that names it.
+                search = Search(self._roots, self._search_cache)
             made = self._own.adopt(search.found, search.bound)
             data = data or not (made or type(value) in (bool, int))
         return data or len(self._own) == known

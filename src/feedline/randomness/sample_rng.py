@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 import random
+import tempfile
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -85,8 +89,16 @@ def _seed_global(a: Any = None, version: int = 2) -> None:
     _seed_from_sample(_global_random, a, version)
 
 
+@functools.lru_cache(maxsize=1)
+def _seed_temporary_names(pid: int) -> None:
+    """`tempfile` makes its generator on first use in each process. That must not follow a seed."""
+    with contextlib.suppress(OSError):  # There is no temporary folder.
+        tempfile.mktemp()
+
+
 def seeding_new_generators(function: Callable[[], T]) -> T:
     """Call a function in which generators made without a seed take one from the current sample."""
+    _seed_temporary_names(os.getpid())
     stock = _numpy_seeding.randbits, random.Random.seed, random.seed
 
     def install(*functions: Any) -> None:

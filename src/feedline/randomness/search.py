@@ -60,6 +60,10 @@ class Path(NamedTuple):
         text = ascii(label if isinstance(label, (str, int)) else None)
         return Path(self, label, zlib.crc32(text.encode(), self.salt))
 
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        return (*(self.parent.labels if self.parent else ()), self.label)
+
     def __str__(self) -> str:
         before = "" if self.parent is None else str(self.parent)
         if isinstance(self.label, str):
@@ -211,6 +215,15 @@ class Search:
         self.names = frozenset[str]().union(*(objects.names_in(f.__code__) for f in self.functions))
         if "spawn" in self.names:  # Otherwise a seed sequence is a constant.
             self.found += [Found(*one) for one in self.holders if type(one[0]) is SeedSequence]
+
+    @functools.cached_property
+    def _library_objects(self) -> set[tuple[Any, ...]]:
+        holders = self.holders
+        return {path.labels for one, path in holders if objects.is_library(type(one).__module__)}
+
+    def is_held_by_a_library(self, found: Found) -> bool:
+        """Whether the generator is an attribute of an object of an installed package's class."""
+        return found.path.labels[:-1] in self._library_objects
 
     def _enter(self, value: Any, path: Path) -> bool:
         """Take note of an object. Returns whether it is new, and may lead to others."""

@@ -64,6 +64,9 @@ class _Bits:
         self.__enter__()
         return self._bits.__reduce_ex__(protocol)
 
+    def __reduce__(self) -> Any:  # NumPy 1's generators call this one.
+        return self.__reduce_ex__(2)
+
     def __enter__(self, *arguments: Any) -> None:
         if self._trap.is_armed:
             self._trap.spring()

@@ -16,11 +16,27 @@ from feedline.system.objects import instructions
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _FILLING_METHODS = ("append", "extend", "update", "setdefault")
-_NOISE = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "TO_BOOL")
+_OF_A_TARGET = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_ATTR", "STORE_ATTR", "COPY", "DUP_TOP")
+_NOISE = ("EXTENDED_ARG", "NOT_TAKEN", "NOP", "PRECALL", "PUSH_NULL", "TO_BOOL")
 
 
 def is_conditional_jump(one: dis.Instruction) -> bool:
     return "JUMP" in one.opname and "_IF_" in one.opname
+
+
+def ends_statement(code: CodeType, at: int) -> bool:
+    before, one = instructions(code)[at - 1], instructions(code)[at]
+    is_walrus = before.opname in ("COPY", "DUP_TOP")
+    return one.opname.startswith(("STORE_", "POP_TOP", "RETURN")) and not is_walrus
+
+
+def locals_in(one: dis.Instruction) -> tuple[set[str], set[str]]:
+    """The local variables that it stores, and those that it loads. Some do two things at once."""
+    if "_FAST" not in one.opname:
+        return set(), set()
+    names = one.argval if type(one.argval) is tuple else (one.argval,)
+    count = one.opname.count("STORE_FAST")
+    return set(names[:count]), set(names[count:])
 
 
 def loads_method(one: dis.Instruction) -> bool:
@@ -44,8 +60,11 @@ def keywords(code: CodeType, at: int) -> tuple[Any, ...]:
     return value if type(value) is tuple else ()
 
 
-def _lasting(code: CodeType, at: int) -> str | None:
-    """The last name in a lasting expression that ends here, or "" for the first argument."""
+def _lasting(code: CodeType, at: int, which: int = -1) -> str | None:
+    """The last name in a lasting expression that ends here, or "" for the first argument.
+
+    `which` chooses among the two variables that one instruction may load.
+    """
     steps = instructions(code)
     one = steps[at]
     if one.opname == "EXTENDED_ARG":
@@ -60,7 +79,7 @@ def _lasting(code: CodeType, at: int) -> str | None:
         return "" if before[-2:-1] in (["type"], ["vars"]) else None
     if "LOAD_FAST" not in one.opname:
         return None
-    local = one.argval[-1] if type(one.argval) is tuple else one.argval
+    local = one.argval[which] if type(one.argval) is tuple else one.argval
     for earlier in range(at - 1, 0, -1):  # It may be an alias, as after `cache = self.cache`.
         if steps[earlier].opname == "STORE_FAST" and steps[earlier].argval == local:
             return _lasting(code, earlier - 1)
@@ -69,6 +88,21 @@ def _lasting(code: CodeType, at: int) -> str | None:
 
 def is_attribute_of_first_argument(code: CodeType, at: int) -> bool:
     return instructions(code)[at].opname in _ATTRIBUTE_LOADS and _lasting(code, at - 1) == ""
+
+
+def stores_in_first_argument(code: CodeType, name: str) -> bool:
+    steps = enumerate(instructions(code))
+    stores = (at for at, one in steps if one.opname == "STORE_ATTR" and one.argval == name)
+    return any(_lasting(code, at - 1) == "" for at in stores)
+
+
+def stores_none(code: CodeType, at: int) -> bool:
+    """Whether the instruction is the end of `self.name = None`."""
+    steps = instructions(code)
+    if steps[at].opname != "STORE_ATTR":
+        return False
+    start = next((n for n in range(at - 1, -1, -1) if steps[n].opname not in _OF_A_TARGET), 0)
+    return steps[start].opname == "LOAD_CONST" and steps[start].argval is None
 
 
 def name_read(code: CodeType, at: int) -> str | None:
@@ -95,11 +129,19 @@ def name_stored(code: CodeType, at: int) -> str | None:
         return name.argval if name.opname == "LOAD_CONST" else None
     if one.opname != "STORE_SUBSCR" or steps[at - 1].opname.startswith(("SWAP", "ROT_")):
         return None
-    depth = 0
-    while depth < 1 and at:  # Back over the key, to the end of the container.
+    return _container(code, at) or None
+
+
+def _container(code: CodeType, at: int) -> str | None:
+    """The lasting name of what a subscript at this instruction is of, at any depth."""
+    steps, depth = instructions(code), 0
+    while depth < 1 and at:  # Back over the key.
         at -= 1
         depth += dis.stack_effect(steps[at].opcode, steps[at].arg, jump=False)
-    return (_lasting(code, at - 1) or None) if depth == 1 else None
+    if depth == 2:  # One instruction has loaded both.
+        return _lasting(code, at, which=0)
+    is_item = steps[at - 1].opname == "BINARY_SUBSCR" or steps[at - 1].argrepr == "[]"
+    return _container(code, at - 1) if is_item else _lasting(code, at - 1)
 
 
 class Test(NamedTuple):
