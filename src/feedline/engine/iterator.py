@@ -47,9 +47,9 @@ class EpochIterator(torch_private.BaseIterator):
     def __next__(self) -> Any:
         ready, cursor, bookkeeper = self._ready, self._cursor, self._bookkeeper
         if cursor.delivered >= bookkeeper.next_check or bookkeeper.progress.current is not cursor:
-            if bookkeeper.is_superseded:
-                return self._begin_again()
             try:
+                if bookkeeper.is_superseded:
+                    return self._begin_again()
                 self._check_in()
             except KeyboardInterrupt:  # The epoch counts even if Ctrl-C cuts the check short.
                 self._check_in()

@@ -123,7 +123,8 @@ def _mentions(code: types.CodeType, name: str) -> list[int]:
     for at, step in enumerate(_steps(code)):
         stored, loaded = bytecode.locals_in(step.instruction)
         derived = derived | stored if mentions and mentions[-1] >= start else derived - stored
-        start = at if bytecode.ends_statement(code, at) else start
+        if bytecode.ends_statement(code, at) or bytecode.is_conditional_jump(step.instruction):
+            start = at
         mentions += [at] if step.reads == name or derived & loaded else []
     return mentions
 
