@@ -190,7 +190,9 @@ class TestTemplate:
                 if p.parent().parent().ppid() == os.getpid()
             ]
             worker.send_signal(signal.SIGABRT)
-            with pytest.raises(RuntimeError, match="killed by SIGABRT"):
+            with pytest.raises(
+                RuntimeError, match=r"worker \(pid \d+\) is killed by signal: Abort"
+            ):
                 next(batches)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 from typing import NamedTuple
 
 from feedline.devices.stages import stage_for
@@ -24,6 +25,7 @@ from feedline.plan.progress import Cursor
 from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.reporting.sizes import parse_bytes
+from feedline.sources.containers import holds_device_tensors
 from feedline.tuning.monitor import default_memory_limit
 from feedline.tuning.placement import Trial
 from feedline.workers.pool import Pool
@@ -46,7 +48,7 @@ class _Parts(NamedTuple):
 
     @property
     def is_tuned(self) -> bool:
-        return self.config.options.auto and not self.config.is_stream
+        return self.config.options.auto and self.config.workers > 0 and not self.config.is_stream
 
     @property
     def divides_batches(self) -> bool:
@@ -55,6 +57,15 @@ class _Parts(NamedTuple):
         if fast_paths is None or not self.mode.workers_are_interchangeable:
             return False
         return fast_paths.divisible and options.threads == 1 and not options.cluster
+
+
+def without_impossible_workers(config: Config) -> Config:
+    """For "auto": none in a daemon process, which may have no children, or for data on a GPU."""
+    if not config.options.auto or config.options.cluster:
+        return config
+    if multiprocessing.current_process().daemon or holds_device_tensors(config.dataset):
+        return config._replace(workers=0, timeout_s=0)
+    return config
 
 
 def _recipe(config: Config, mode: Mode, cursor: Cursor, caller: SetEpochCaller) -> Recipe:

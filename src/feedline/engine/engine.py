@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from feedline.devices.stages import check_device
-from feedline.engine.assembly import assemble_session
+from feedline.engine.assembly import assemble_session, without_impossible_workers
 from feedline.engine.epoch import Epoch
 from feedline.engine.resources import Resources
 from feedline.engine.session import Session
@@ -24,6 +24,9 @@ from feedline.plan.seeds import Seeds
 from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.randomness.generators import Generators, global_handles
 from feedline.stats import Stats
+
+#: In a forked child, what its parent's engines held. Freeing a CUDA event there would abort it.
+_inherited: list[Any] = []
 
 
 class Engine:
@@ -103,6 +106,7 @@ class Engine:
     @property
     def _resources(self) -> Resources:
         if self._own_resources.pid != os.getpid():
+            _inherited.append((self._own_resources, self._begun))
             self._own_resources, self._begun = Resources(), None
         return self._own_resources
 
@@ -167,6 +171,7 @@ class Engine:
             begun.cursor.set_resumable(for_epochs)
             return begun
         self.check(config)
+        config = without_impossible_workers(config)
         progress, mode, caller = self.progress, self._mode(config), self._caller_for(config)
         agreement = self._agreement_for(config)
         mode.settle_seed(agreement)

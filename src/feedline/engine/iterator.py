@@ -97,7 +97,12 @@ class EpochIterator(torch_private.BaseIterator):
         epoch = self._epoch
         if not (epoch.has_ended or self._ready):
             self._timer.asked()
-            epoch.fill_or_close()
+            if torch.is_inference_mode_enabled() and self._session.loads_ahead:
+                # Later batches are made now too, and their steps may need autograd.
+                with torch.inference_mode(False), torch.no_grad():
+                    epoch.fill_or_close()
+            else:
+                epoch.fill_or_close()
             if self._session.has_workers and not self._session.is_closed:
                 self._after_filling()
             self._timer.answered()

@@ -83,6 +83,11 @@ class Session:
         return self._workers is not None
 
     @property
+    def loads_ahead(self) -> bool:
+        """Whether filling may make batches that the loop has not asked for."""
+        return self.has_workers or self.recipe.seeder.is_per_sample
+
+    @property
     def is_inherited(self) -> bool:
         """Whether this is the copy in a forked child."""
         return os.getpid() != self._pid

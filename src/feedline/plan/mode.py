@@ -138,7 +138,8 @@ class Matching(Mode):
         return [one for one in (self._config.generator, *own) if one is not None]
 
     def shuffle(self, sampler: Any, batching: Batching, start: Start) -> Order | None:
-        is_torchs = type(sampler) is data.RandomSampler
+        is_on_cpu = sampler.generator is None or sampler.generator.device.type == "cpu"
+        is_torchs = type(sampler) is data.RandomSampler and is_on_cpu
         return _TorchShuffle(sampler, batching, start.saved) if is_torchs else None
 
     def sampler_draws(self, sampler: Any, start: Start) -> Draws:

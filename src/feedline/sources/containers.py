@@ -350,6 +350,12 @@ def leaves(dataset: Any) -> list[Any]:
     return list({id(leaf): leaf for leaf in under(tree(dataset))}.values())
 
 
+def holds_device_tensors(dataset: Any) -> bool:
+    held = (one for leaf in leaves(dataset) for one in getattr(leaf, "__dict__", {}).values())
+    tensors = (item for one in held for item in (one[:64] if type(one) is tuple else [one]))
+    return any(isinstance(item, torch.Tensor) and not item.is_cpu for item in tensors)
+
+
 def without_subsets(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:
     """The dataset inside any `Subset`s, and these keys as its own. It is called for each batch."""
     while type(dataset) is Subset:

@@ -96,6 +96,10 @@ def exclusive(fd: int, path: str) -> Iterator[None]:
         os.close(own)
 
 
+# Linux's numbers. Pythons that were built against old headers, as some of conda's, lack the names.
+_F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
+
+
 @contextlib.contextmanager
 def claimed(fd: int, path: str, number: int, wait: bool) -> Iterator[bool]:
     """Like `exclusive`, with a lock for each number, to save work that another is doing.
@@ -112,11 +116,11 @@ def claimed(fd: int, path: str, number: int, wait: bool) -> Iterator[bool]:
     own = reopen(fd, path)
     try:
         try:
-            request(fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+            request(_F_OFD_SETLKW if wait else _F_OFD_SETLK, fcntl.F_WRLCK)
             granted = True
         except BlockingIOError:
             granted = False
         yield granted
     finally:
-        request(fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+        request(_F_OFD_SETLK, fcntl.F_UNLCK)
         os.close(own)

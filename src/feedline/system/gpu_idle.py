@@ -25,7 +25,10 @@ def device_in_use() -> int | None:
     if not torch.cuda.is_initialized():
         return None
     devices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
-    return next((device for device in devices if torch.cuda.memory_reserved(device)), None)
+    try:
+        return next((device for device in devices if torch.cuda.memory_reserved(device)), None)
+    except RuntimeError:  # A pluggable allocator keeps no statistics.
+        return None
 
 
 def _events_allowed() -> bool:

@@ -19,7 +19,7 @@ _DEATHS_WITHOUT_PROGRESS = 50
 class Death(NamedTuple):
     """A worker's exit, and the sample that it held."""
 
-    #: Such as "DataLoader worker 1 (pid 99)".
+    #: Such as "DataLoader worker (pid 99)".
     worker: str
     exit_code: int | None
     #: Such as "index 17"; empty if it held no task.
@@ -39,8 +39,11 @@ class Death(NamedTuple):
         elif self.exit_code >= 0:
             text = f"{self.worker} exited unexpectedly with status {self.exit_code}"
         else:
-            names = {number.value: number.name for number in signal.Signals}
-            text = f"{self.worker} was killed by {names.get(-self.exit_code, -self.exit_code)}"
+            # The words are torch's, which people search for.
+            names = {one.value: f"{signal.strsignal(one)} ({one.name})" for one in signal.Signals}
+            text = (
+                f"{self.worker} is killed by signal: {names.get(-self.exit_code, -self.exit_code)}"
+            )
         text += f" while loading {self.sample}." if self.sample else " while it held no sample."
         if self.exit_code == -9:
             certainty = (

@@ -236,7 +236,7 @@ class LocalPool:
 
     def _handle_exit(self, worker: Worker) -> None:
         """Unless it was told to exit, replace the worker and redo its tasks, or raise."""
-        who = f"DataLoader worker {worker.id} (pid {worker.child.pid})"
+        who = f"DataLoader worker (pid {worker.child.pid})"
         claimed = self._pending.get(worker.cells[TASK])
         lost = [p for p in self._pending.values() if p.worker is worker or p is claimed]
         exit_code = self._processes.remove(worker)
