@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import os
 import random
 import sys
@@ -398,7 +399,15 @@ class Rows(data.Dataset):
 
 
 @pytest.mark.parametrize(
-    "dataset", [Rows(), data.Subset(Rows() + Rows(), [1]), range(9), [(1, "a")] * 99]
+    "dataset",
+    [
+        Rows(),
+        data.Subset(Rows() + Rows(), [1]),
+        range(9),
+        [(1, "a")] * 99,
+        Items(9, "{}".format),
+        Items(9, lambda index: json.dumps(index)),
+    ],
 )
 def test_plain_rows_are_proven_to_draw_nothing(dataset):
     assert cannot_draw(dataset, SearchCache())
@@ -420,6 +429,8 @@ def test_plain_rows_are_proven_to_draw_nothing(dataset):
         functools.partial(torch.randint, 9),
         np.random.rand,
         random.randrange,
+        lambda index: functools.reduce(random.uniform, (0, 1)),
+        {0: random.random}.get,
         torch.nn.Dropout(),
     ],
 )

@@ -46,6 +46,8 @@ _short.maxstring = _short.maxother = 200
 
 def describe(key: Any) -> str:
     """A key, or a batch of them, for a message."""
+    if type(key) is int:
+        return str(key)
     return _short.repr(key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key)
 
 

@@ -106,11 +106,16 @@ class _Direct(InProcess):
     _fetcher: MapFetcher
     _reads_together: bool | None = None
 
+    def __init__(self, fetcher: MapFetcher, tally: Tally) -> None:
+        super().__init__(fetcher, tally)
+        is_as_it_is = fetcher.fast_paths.pure or not fetcher.recipe.seeder.is_per_sample
+        self._load = fetcher.load if is_as_it_is else fetcher.load_as_a_worker
+
     def _step(self, dispatch: MapDispatch) -> list[Any]:
         if (task := dispatch.take_now(1)) is None:
             return []
         dispatch.hand_over(1)
-        return [self._fetcher.load(self._fetcher.prepare(task)[0], task.positions[0])]
+        return [self._load(self._fetcher.prepare(task)[0], task.positions[0])]
 
     def _later(self, dispatch: Any, count: int, example: Any) -> tuple[Iterator[Any], int, bool]:
         if (task := dispatch.take_ahead(count)) is None:
@@ -119,7 +124,7 @@ class _Direct(InProcess):
         dispatch.hand_over(count)
         batches, untimed = fetcher.prepare(task), self._batch_s < _TIMED_BATCH_S
         if not (untimed and fetcher.fast_paths.pure):
-            return map(fetcher.load, batches, task.positions), count, False
+            return map(self._load, batches, task.positions), count, False
         if (together := self._read_together(batches, example)) is not None:
             return together, count, False
         return map(fetcher.load_untimed, batches, task.positions), count, True

@@ -82,8 +82,12 @@ class MapFetcher(RecipeFetcher):
 
     @property
     def needs_no_seeding(self) -> bool:
-        is_plain = self.recipe.threads == 1 and not self.recipe.skip_errors
-        return is_plain and (self.fast_paths.pure or not self.recipe.seeder.is_per_sample)
+        if self.recipe.threads > 1 or self.recipe.skip_errors:
+            return False
+        seeder = self.recipe.seeder
+        if self.fast_paths.pure or not seeder.is_per_sample:
+            return True
+        return seeder.draws_nothing and not self.may_load_ahead  # Or whole tasks are quicker.
 
     @property
     def may_load_ahead(self) -> bool:
@@ -150,6 +154,11 @@ class MapFetcher(RecipeFetcher):
     def _unless_badly_seeded(self, outcome: Any) -> Any:
         fault = self.recipe.seeder.end_batch()
         return outcome if fault is None else Failure(RuntimeError(fault), "seeding", fetching=True)
+
+    def load_as_a_worker(self, keys: Any, position: int) -> Any:
+        """`load`, with a worker's number of threads."""
+        outcome = self.recipe.seeder.loading(lambda: self.load(keys, position))
+        return self._unless_badly_seeded(outcome)
 
     def load(self, keys: Any, position: int) -> Any:
         return active_loader.call(self.batch_transform, self._load, keys, position)

@@ -92,6 +92,10 @@ class SampleSeeder(Seeder):
         in_samples = not cannot_draw(self._roots[0], self._search_cache)
         return in_samples, in_samples or not cannot_draw(self._roots, self._search_cache)
 
+    @property
+    def draws_nothing(self) -> bool:
+        return not self._may_draw[1]
+
     def _search_again(self) -> None:
         own = self._own  # It must have seen the generators as they were.
         super()._search_again()

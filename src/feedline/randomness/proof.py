@@ -7,10 +7,15 @@ that is not understood here counts as code that may draw, and so merely costs th
 
 from __future__ import annotations
 
+import bisect
 import builtins
 import functools
+import itertools
+import json
 import math
+import os
 import pathlib
+import struct
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +31,7 @@ _MOST_OBJECTS = 20_000
 _SHORT_CONTAINER = 16
 _PLAIN = objects.SCALARS | {range, slice, np.memmap, torch.Tensor, torch.dtype, torch.device}
 _CONTAINERS = (list, tuple, dict, set, frozenset, np.ndarray)
+_BUILT_IN = (str, bytes, list, tuple, dict)
 _STOCK_CLASSES = (data.Subset, data.ConcatDataset, data.StackDataset, data.TensorDataset)
 _STOCK_ATTRIBUTES = ("dataset", "datasets", "tensors", "indices")
 _HARMLESS_BASES = (*data.Dataset.__mro__, *_STOCK_CLASSES, tuple)
@@ -33,6 +39,8 @@ _HARMLESS_BASES = (*data.Dataset.__mro__, *_STOCK_CLASSES, tuple)
 _OPAQUE_NAMES = frozenset(
     ("getattr", "eval", "exec", "vars", "globals", "__dict__", "__import__", "random", "matlib")
 )
+# These call only the functions that they are given, which are examined like all else.
+_PURE_MODULES = (bisect, functools, itertools, json, math, os.path, struct)
 _TORCH_MODULES = (torch, torch.nn, torch.nn.functional, torch.nn.utils, torch.nn.utils.rnn)
 _TORCH_CONVERSIONS = ("tensor", "as_tensor", "asarray", "from_numpy", "frombuffer", "is_tensor")
 _COLLATIONS = (data.default_collate, data.default_convert, torch.nn.utils.rnn.pad_sequence)
@@ -54,7 +62,7 @@ def _operator_draws(name: str) -> bool | None:
 def _is_harmless(value: Any) -> bool:
     """For a library's function or class."""
     name = getattr(value, "__name__", "")
-    if any(vars(module).get(name) is value for module in (builtins, math, np)):
+    if any(vars(module).get(name) is value for module in (builtins, np, *_PURE_MODULES)):
         return name not in _OPAQUE_NAMES
     if any(vars(module).get(name) is value for module in _TORCH_MODULES):
         converts = name in _TORCH_CONVERSIONS or name.endswith("Tensor") or name == "Size"
@@ -104,6 +112,8 @@ class _Proof:
             return self._module_members(value)
         if kind is types.FunctionType and not objects.is_library(value.__globals__["__name__"]):
             return self._function_members(value)
+        if kind is types.BuiltinFunctionType and type(value.__self__) in _BUILT_IN:
+            return [value.__self__]  # Such as a stored `names.index`.
         if kind in (types.MethodType, functools.partial):
             return [member for _, member in objects.members(value)]
         if isinstance(value, type) and not objects.is_library(value.__module__):
@@ -122,7 +132,7 @@ class _Proof:
         if module in _TORCH_MODULES or not objects.is_library(module.__name__):
             self._namespaces.append(vars(module))
             return []
-        return [] if module in (np, np.linalg, math) else None
+        return [] if module in (np, np.linalg, *_PURE_MODULES) else None
 
     def _function_members(self, function: types.FunctionType) -> list[Any] | None:
         code, names = function.__code__, objects.names_in(function.__code__)

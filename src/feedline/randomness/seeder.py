@@ -60,6 +60,11 @@ class Seeder:
         now = Search(self._roots, self._search_cache).found
         return next((found for found in now if id(found.generator) not in known), None)
 
+    @property
+    def draws_nothing(self) -> bool:
+        """Whether that is proven, of the samples and of the collation."""
+        return False
+
     def end_batch(self) -> str | None:
         """Returns why this batch and all further ones cannot be trusted, once that is so."""
         return None
