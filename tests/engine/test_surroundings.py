@@ -37,6 +37,12 @@ def test_auto_keeps_data_on_a_device_in_the_training_process():
     assert set(flat(pids for _, pids in loader)) == {os.getpid()}
 
 
+def test_auto_has_workers_beside_other_tensors_on_a_device():
+    dataset = Items(8, lambda index: os.getpid())
+    dataset.class_weights = torch.empty(3, device="meta")
+    assert os.getpid() not in flat(feedline.DataLoader(dataset, 2, num_workers="auto"))
+
+
 @pytest.mark.parametrize(
     ("sample", "options"), [(picture, {"num_workers": 2}), (all_draws, {"seed": 0})]
 )

@@ -25,7 +25,7 @@ from feedline.plan.progress import Cursor
 from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.reporting.sizes import parse_bytes
-from feedline.sources.containers import holds_device_tensors
+from feedline.sources.containers import has_rows_on_a_device
 from feedline.tuning.monitor import default_memory_limit
 from feedline.tuning.placement import Trial
 from feedline.workers.pool import Pool
@@ -63,7 +63,7 @@ def without_impossible_workers(config: Config) -> Config:
     """For "auto": none in a daemon process, which may have no children, or for data on a GPU."""
     if not config.options.auto or config.options.cluster:
         return config
-    if multiprocessing.current_process().daemon or holds_device_tensors(config.dataset):
+    if multiprocessing.current_process().daemon or has_rows_on_a_device(config.dataset):
         return config._replace(workers=0, timeout_s=0)
     return config
 

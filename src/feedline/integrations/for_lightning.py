@@ -1,6 +1,6 @@
 """The adapter for Lightning's `Trainer`.
 
-Four habits of Lightning's would spoil a resume. It calls `iter()` before it tells the sampler the
+Lightning would spoil a resume in four ways. It calls `iter()` before it tells the sampler the
 epoch, loads no loader's state at the end of an epoch, reads ahead of the state that it saves, and
 gives rank 0's state to every rank. So here Lightning's own count of epochs and batches decides the
 place, and a saved state is loaded only where it fits.

@@ -350,10 +350,15 @@ def leaves(dataset: Any) -> list[Any]:
     return list({id(leaf): leaf for leaf in under(tree(dataset))}.values())
 
 
-def holds_device_tensors(dataset: Any) -> bool:
-    held = (one for leaf in leaves(dataset) for one in getattr(leaf, "__dict__", {}).values())
-    tensors = (item for one in held for item in (one[:64] if type(one) is tuple else [one]))
-    return any(isinstance(item, torch.Tensor) and not item.is_cpu for item in tensors)
+def has_rows_on_a_device(dataset: Any) -> bool:
+    """Whether some attribute is a tensor outside main memory, with a row for each sample."""
+    return any(
+        not tensor.is_cpu and tensor.shape[:1] == (len(leaf),)
+        for leaf in leaves(dataset)
+        for value in getattr(leaf, "__dict__", {}).values()
+        for tensor in (value if type(leaf) is TensorDataset and type(value) is tuple else [value])
+        if isinstance(tensor, torch.Tensor) and hasattr(leaf, "__len__")
+    )
 
 
 def without_subsets(dataset: Any, keys: list[Any]) -> tuple[Any, list[Any]]:

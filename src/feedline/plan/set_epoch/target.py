@@ -113,7 +113,7 @@ class SetEpochTarget:
         self.history.counted = max(count, self.history.counted)
 
     def is_newly_stale(self) -> bool:
-        """Count an epoch that we did not announce. True once, if the user did not either."""
+        """Count an epoch for which we made no call. True once, if the user made none either."""
         self.notice_user()  # Lightning calls it just after `iter()`.
         history = self.history
         history.epochs_without_call += 1
