@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 import torch
@@ -61,8 +61,7 @@ class SimulatedCuda:
         self.allocated = self.peak_allocated = 0
         self.capacity = float("inf")
         self._staged = weakref.WeakValueDictionary()
-        self._blocks = {}
-        self._users = {}
+        self._unused = defaultdict(list)
 
     def current_stream(self):
         return self._current
@@ -96,40 +95,34 @@ class SimulatedCuda:
         self.staged_bytes += copy.nbytes
         return copy
 
-    def start_copy(self, pinned):
-        assert self._current is self.side_stream
-        if self.allocated + pinned.nbytes > self.capacity:
+    def empty_like(self, tensor):
+        """Like a pluggable allocator, gives freed memory at once to the stream that had it."""
+        if self.allocated + tensor.nbytes > self.capacity:
             raise torch.OutOfMemoryError("the simulated device is full")
-        block = np.full(pinned.nbytes, _GARBAGE, np.uint8)
-        source, staged = raw(pinned), self._staged.get(id(pinned))
+        unused = self._unused[self._current, tensor.nbytes]
+        block = unused.pop() if unused else np.full(tensor.nbytes, _GARBAGE, np.uint8)
+        self.allocated += block.size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        owner = block.view()
+        weakref.finalize(owner, self._free, block, unused)
+        return torch.from_numpy(owner).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+    def _free(self, block, unused):
+        self.allocated -= block.size
+        unused.append(block)
+
+    def start_copy(self, pinned, out):
+        assert self._current is self.side_stream
+        source, target, staged = raw(pinned), raw(out), self._staged.get(id(pinned))
 
         def copy():
             assert staged is not None or self.is_registered(source.ctypes.data, source.size)
-            block[:] = source
+            target[:] = source
 
         self.side_stream.launch(copy)
         if self.prompt:
             self.side_stream.run()
-        self.copied_bytes += block.size
-        self.allocated += block.size
-        self.peak_allocated = max(self.peak_allocated, self.allocated)
-        self._blocks[block.ctypes.data] = block
-        owner = block.view()
-        weakref.finalize(owner, self._free, block)
-        return torch.from_numpy(owner).view(pinned.dtype).as_strided(pinned.shape, pinned.stride())
-
-    def mark_used(self, tensor, stream):
-        self._users[tensor.data_ptr()] = stream
-
-    def _free(self, block):
-        def reuse():
-            self.allocated -= block.size
-            self.side_stream.launch(lambda: block.fill(_GARBAGE))
-
-        if user := self._users.pop(block.ctypes.data, None):
-            user.launch(reuse)
-        else:
-            reuse()
+        self.copied_bytes += target.size
 
     def read_later(self, tensor, results):
         """Queue a kernel on the loop's stream that appends the tensor's values to `results`."""

@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -68,13 +69,26 @@ def test_a_consumer_on_a_stream_of_its_own(expected):
         assert_same(slow_checksums(noise_loader(num_workers=4, device="cuda")), expected)
 
 
+def test_a_consumer_that_changes_its_stream(expected):
+    streams, sums = itertools.cycle([torch.cuda.Stream(), torch.cuda.current_stream()]), []
+    batches = iter(noise_loader(num_workers=4, device="cuda"))
+    for stream in itertools.islice(streams, BATCHES):
+        with torch.cuda.stream(stream):
+            batch = next(batches)
+            torch.cuda._sleep(_CYCLES)
+            sums.append(checksum(batch))
+            del batch
+    torch.cuda.synchronize()
+    assert_same(torch.stack(sums).cpu(), expected)
+
+
 def test_slow_copies_keep_their_segments(expected, monkeypatch):
     start_copy = Cuda.start_copy
 
-    def after_a_delay(self, pinned):
+    def after_a_delay(self, pinned, out):
         assert pinned.is_pinned()
         torch.cuda._sleep(_CYCLES // 2)
-        return start_copy(self, pinned)
+        start_copy(self, pinned, out)
 
     monkeypatch.setattr(Cuda, "start_copy", after_a_delay)
     sums = list(map(checksum, noise_loader(num_workers=4, device="cuda")))

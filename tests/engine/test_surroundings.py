@@ -95,3 +95,9 @@ def test_a_forked_child_frees_none_of_its_parents_events(cuda):
     child.start()
     child.join()
     assert loader.stats.gpu_idle_s is not None and child.exitcode == 0
+
+
+def test_a_default_device_applies_to_collation_as_in_torch():
+    with torch.device("meta"):
+        batches = feedline.DataLoader(Items(8, lambda index: (index, np.ones(2))), 4, seed=0)
+        assert all(column.is_meta for batch in batches for column in batch)

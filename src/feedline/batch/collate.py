@@ -75,6 +75,8 @@ def to_tensors(raw: Any) -> Any:
 
 def default_collate_is_stock() -> bool:
     """Whether the only changes to `default_collate_fn_map` are for types that we pass on."""
+    if torch.overrides.has_torch_function((None,)):  # A mode, as of `set_default_device`, is on.
+        return False
     functions = list(torch_private.collate_fn_map.values())
     if tuple(getattr(f, "stock", f) for f in functions[:7]) != torch_private.STOCK_COLLATE_FNS:
         return False

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from feedline.system.cuda_rules import beside_captures
+
 _REGISTER_PORTABLE = 1  # Pinned for every device, not for the current one alone.
 
 
 @functools.cache
 def _side_stream(index: int) -> torch.cuda.Stream:
-    # The allocator caches memory for each stream, so a new one in each epoch would strand it.
+    # torch deals its few streams out in turn, so a new one for each epoch would soon be the user's.
     return torch.cuda.Stream(index)
 
 
@@ -33,7 +35,7 @@ def _register(index: int, address: int, size: int) -> int:
 
 
 def _unregister(index: int, address: int) -> None:
-    with torch.cuda.device(index):  # Or this thread could open a context on device 0.
+    with beside_captures(), torch.cuda.device(index):  # Or this could open a context on device 0.
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
@@ -60,15 +62,18 @@ class Cuda:
         event.record(stream)
         return event
 
-    def start_copy(self, pinned: torch.Tensor) -> torch.Tensor:
-        return pinned.to(self.device, non_blocking=True)
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor, device=self.device)
+
+    def start_copy(self, pinned: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(pinned, non_blocking=True)
 
     def mark_used(self, tensor: torch.Tensor, stream: Any) -> None:
         tensor.record_stream(stream)
 
     def pinned_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         # `pin_memory()` would return a pinned tensor itself, which its owner may overwrite.
-        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
 
     def pin(self, memory: NDArray[np.uint8]) -> Callable[[], None] | None:
         """Implements `arena.Pin`."""

@@ -4,8 +4,9 @@ Three orderings keep a batch intact:
 
 1. The host batch, and with it the lease on its segment, is held until its copy has finished.
 2. The loop's stream waits for the copy before anything that the loop queues next.
-3. The allocator is told that the loop's stream uses the tensors. Otherwise it would give their
-   memory to the next copy as soon as the loop drops them, with kernels still queued.
+3. The device's memory is allocated on the loop's stream, and the copy waits for what is queued
+   there, which may still use that memory. So the loop may drop a batch with its kernels queued.
+   `record_stream` would not do for that: a pluggable allocator may ignore it.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from feedline.batch import nested
 from feedline.batch.collate import LARGE_BYTES, is_plain
 from feedline.devices.cuda import Cuda
 from feedline.devices.moves import Move
+from feedline.system.cuda_rules import beside_captures, keep_in_forks
 from feedline.transport.arena import Arena
 
 # One hides the copy; the second is for batches that arrive out of order.
@@ -39,6 +41,9 @@ class _Ticket:
         self.originals: list[torch.Tensor] = []
         #: The event that follows the copies, once all have been queued.
         self.copied: Any = None
+        #: The stream on which the copies were allocated.
+        self.stream: Any = None
+        keep_in_forks(self)
 
 
 class Prefetch(Move):
@@ -48,18 +53,24 @@ class Prefetch(Move):
         # Weak, because an abandoned epoch just drops its tickets.
         self._waiting: deque[weakref.ref[_Ticket]] = deque()
         self._ahead: weakref.WeakSet[_Ticket] = weakref.WeakSet()
-        #: Each unfinished copy's event, and the host memory that it reads.
+        #: Each unfinished copy's event, and the memory that it reads and writes.
         self._reading: deque[tuple[Any, list[torch.Tensor]]] = deque()
         self._steps: deque[Any] = deque()
         self._closed = False
+        keep_in_forks(self)
 
     def start(self, batch: Any) -> Any:
         ticket = _Ticket(batch)
         self._waiting.append(weakref.ref(ticket))
-        self._copy_ahead()
+        with beside_captures():
+            self._copy_ahead()
         return ticket
 
     def finish(self, ticket: Any) -> Any:
+        with beside_captures():
+            return self._finish(ticket)
+
+    def _finish(self, ticket: Any) -> Any:
         if type(ticket) is not _Ticket:
             ticket = _Ticket(ticket)
         self._ahead.discard(ticket)
@@ -71,8 +82,9 @@ class Prefetch(Move):
             if len(self._steps) > _MOST_QUEUED_STEPS:
                 self._steps.popleft().synchronize()
         stream.wait_event(ticket.copied)
-        for tensor in copies.values():
-            self._cuda.mark_used(tensor, stream)
+        if stream != ticket.stream:  # The loop has changed its stream since.
+            for tensor in copies.values():
+                self._cuda.mark_used(tensor, stream)
         self._copy_ahead()
 
         def move(value: Any) -> Any:
@@ -93,12 +105,15 @@ class Prefetch(Move):
         cuda = self._cuda
         tensors = list(filter(is_plain, nested.tensors_to_move(ticket.batch, self._kept)))
         sources = list(map(self._pinned, tensors))
+        copies, ticket.stream = list(map(cuda.empty_like, sources)), cuda.current_stream()
+        cuda.side_stream.wait_event(cuda.record(ticket.stream))
         try:
             with cuda.on_side_stream():
-                copies = list(map(cuda.start_copy, sources))
-        finally:  # If memory ran out, the first copies are still under way.
+                for source, copy in zip(sources, copies, strict=True):
+                    cuda.start_copy(source, copy)
+        finally:  # After Ctrl-C too, the first copies are under way.
             event = cuda.record(cuda.side_stream)
-            self._reading.append((event, tensors + sources))
+            self._reading.append((event, tensors + sources + copies))
         ticket.copies = dict(zip(map(id, tensors), copies, strict=True))
         ticket.originals, ticket.copied = tensors, event
 
@@ -120,7 +135,8 @@ class Prefetch(Move):
 
     def close(self) -> None:
         self._closed = True
-        self._release()
+        with beside_captures():
+            self._release()
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

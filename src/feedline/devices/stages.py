@@ -15,6 +15,7 @@ from feedline.devices.prefetch import Prefetch
 from feedline.fetch.recipe import Recipe
 from feedline.options import Config, Options
 from feedline.system import torch_private
+from feedline.system.cuda_rules import beside_captures
 from feedline.transport.arena import Arena
 
 
@@ -47,10 +48,15 @@ class Pinning:
         return recipe
 
     def start(self, batch: Any) -> Any:
-        return self._thread.submit(torch_private.pin, batch)
+        return self._thread.submit(self._pin, batch)
 
     def finish(self, ticket: Any) -> Any:
-        return ticket.result() if type(ticket) is Future else torch_private.pin(ticket)
+        return ticket.result() if type(ticket) is Future else self._pin(ticket)
+
+    @staticmethod
+    def _pin(batch: Any) -> Any:
+        with beside_captures():
+            return torch_private.pin(batch)
 
     def close(self) -> None:
         # A ticket may yet be delivered, and a collection may call this on the thread itself.

@@ -25,9 +25,6 @@ from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.randomness.generators import Generators, global_handles
 from feedline.stats import Stats
 
-#: In a forked child, what its parent's engines held. Freeing a CUDA event there would abort it.
-_inherited: list[Any] = []
-
 
 class Engine:
     """One loader's progress, and the means to run its epochs.
@@ -106,7 +103,6 @@ class Engine:
     @property
     def _resources(self) -> Resources:
         if self._own_resources.pid != os.getpid():
-            _inherited.append((self._own_resources, self._begun))
             self._own_resources, self._begun = Resources(), None
         return self._own_resources
 

@@ -153,9 +153,9 @@ def _sequence_handle(sequence: Any) -> Handle:
 
 
 def handle_of(value: object) -> Handle | None:
-    """None for a generator that has no state to seed, or that is on a device."""
+    """None for a generator that has no state to seed."""
     if isinstance(value, torch.Generator):
-        return torch_handle(value) if value.device.type == "cpu" else None
+        return torch_handle(value)
     if isinstance(value, np.random.Generator):
         return _numpy_handle(value.bit_generator)
     if isinstance(value, np.random.BitGenerator):

@@ -8,11 +8,14 @@ Events are only ever queried, so the loop is never synchronised.
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from time import perf_counter
 from typing import Any
 
 import torch
+
+from feedline.system.cuda_rules import beside_captures, keep_in_forks
 
 # Events cost microseconds. In a loop of very short steps, only a burst in each period is timed.
 _BURST = 32
@@ -32,7 +35,7 @@ def device_in_use() -> int | None:
 
 
 def _events_allowed() -> bool:
-    """Not in a forked child, nor while a graph is captured, which a query would break."""
+    """Not in a forked child, nor while this thread captures a graph, which a query would break."""
     return torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
 
 
@@ -47,6 +50,7 @@ class GpuIdle:
         self._asked_at = self._period_began = 0.0
         self._burst_left = 0
         self._idle_s = self._timed_wait_s = self._untimed_wait_s = 0.0
+        keep_in_forks(self)
 
     def _stamp(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -75,10 +79,15 @@ class GpuIdle:
         if not _events_allowed():
             return
         pending = self._pending
-        while pending and pending[0][0].query() and pending[0][1].query():
-            first, second, waited_s = pending.popleft()
-            self._idle_s += min(max(first.elapsed_time(second) / 1e3, 0), waited_s)
-            self._timed_wait_s += waited_s
+        # Any thread may read the stats, so each event is taken out before it is queried.
+        with beside_captures(), contextlib.suppress(IndexError):
+            while True:
+                first, second, waited_s = wait = pending.popleft()
+                if not (first.query() and second.query()):
+                    pending.appendleft(wait)
+                    break
+                self._idle_s += min(max(first.elapsed_time(second) / 1e3, 0), waited_s)
+                self._timed_wait_s += waited_s
 
     @property
     def seconds(self) -> float:

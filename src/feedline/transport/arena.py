@@ -25,6 +25,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.batch.collate import LARGE_BYTES
 from feedline.reporting.sizes import format_bytes
 from feedline.system import host, most_open_files
+from feedline.system.cuda_rules import keep_in_forks
 from feedline.system.segment import Address, Segment
 
 _ALIGNMENT = 64
@@ -79,7 +80,8 @@ class Region:
             if (unpin := pin(mapping)) is None:
                 return None
             owner = _Lease(mapping)
-            weakref.finalize(owner, _unpin, unpin, mapping, os.getpid()).atexit = False
+            weakref.finalize(owner, _unpin, unpin, mapping).atexit = False
+            keep_in_forks(owner)
             self._pinned = np.asarray(owner)
         return self._pinned
 
@@ -98,9 +100,8 @@ class Region:
         self.segment.close()
 
 
-def _unpin(unpin: Callable[[], None], still_mapped: object, pid: int) -> None:
-    if os.getpid() == pid:  # A forked child must not call the driver.
-        unpin()
+def _unpin(unpin: Callable[[], None], still_mapped: object) -> None:
+    unpin()
 
 
 class Arena:
