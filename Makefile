@@ -7,7 +7,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 ENGINE_TESTS = tests/engine tests/workers tests/system tests/releases
 
-.PHONY: demo test test-versions bench soak
+.PHONY: demo test test-versions test-windows bench soak
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,10 @@ test: $(VENV)/installed-test
 test-versions: $(VENV)-oldest/installed $(VENV)-newest/installed
 	$(VENV)-oldest/bin/pytest -q $(ENGINE_TESTS)
 	$(VENV)-newest/bin/pytest -q $(ENGINE_TESTS)
+
+# Needs wine and micromamba. On Windows itself: python -m pytest tests/windows
+test-windows:
+	tests/windows/python-under-wine -m pytest -q tests/windows
 
 # For some workloads only: make bench ARGS="engine.tiny images"
 bench: $(VENV)/installed-bench

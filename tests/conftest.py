@@ -11,7 +11,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# torch's loader, the oracle, cannot pickle the tests' lambdas. Other methods are asked for by name.
-multiprocessing.set_start_method("fork", force=True)
-# Without it, each worker would spend seconds on importing torch.
-multiprocessing.set_forkserver_preload(["feedline"])
+if "fork" in multiprocessing.get_all_start_methods():
+    # torch's loader, the oracle, cannot pickle the tests' lambdas. Other methods are asked for.
+    multiprocessing.set_start_method("fork", force=True)
+    # Without it, each worker would spend seconds on importing torch.
+    multiprocessing.set_forkserver_preload(["feedline"])

@@ -107,11 +107,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         chain = samplers.chain(sampler if batch_sampler is None else batch_sampler)
         inherited = [link.progress for link in chain if isinstance(link, samplers.LoaderSampler)]
         progress = inherited[0] if inherited and options.ask_for_seeded_mode else Progress()
-        if (
-            options.ask_for_seeded_mode
-            and sampler is batch_sampler is None
-            and not _is_stream(dataset)
-        ):
+        is_seeded = options.ask_for_seeded_mode and not torch_private.LACKING
+        if is_seeded and sampler is batch_sampler is None and not _is_stream(dataset):
             sampler = samplers.loader_sampler(dataset, bool(shuffle), generator, progress)
             shuffle = None
         super().__init__(
@@ -134,7 +131,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         self._engine = Engine(progress)
-        if options.ask_for_seeded_mode:
+        if is_seeded:
             self.prefetch_factor = prefetch_factor  # None, not torch's 2, leaves it to us.
         if options.seed is not None:
             progress.seeds.adopt(options.seed)
@@ -168,7 +165,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         config = _config_of(self)
         if config.needs_torch_iterator:
             self._engine.check(config)
-            return torch_private.stock_iterator(self)
+            return super()._get_iterator()
         if self.num_workers:
             self.check_worker_number_rationality()
         return LoaderIterator(self._engine, self, _config_of)
@@ -191,7 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         dataset as it is now, apart from `set_epoch`.
         """
         if (config := _config_of(self)).needs_torch_iterator:
-            raise ValueError("epochs() is not available for DataPipes and custom contexts")
+            raise ValueError("epochs() is not available for a loader on torch's own iterator")
 
         def tell_observers() -> None:
             for observer in epoch_observers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing.context
 import operator
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -60,6 +60,22 @@ class Options:
         """
         return self.auto or self.seed is not None or bool(self.shard or self.cluster)
 
+    def check_torch_iterator(self) -> None:
+        """Refuse what torch's own iterator cannot do."""
+        if not torch_private.LACKING:
+            if self != Options():
+                raise ValueError(
+                    "DataPipes and custom multiprocessing contexts run on torch's own iterator, "
+                    "which has none of Feedline's options"
+                )
+        elif replace(self, auto=False, threads=1, memory_limit=None) != Options():
+            raise RuntimeError(
+                f"torch {torch.__version__} lacks {torch_private.LACKING[0]}, and its own iterator "
+                "has no seed=, shard=, device=, on_error= or cluster=. Upgrade Feedline, or use a "
+                "torch that its docs name."
+            )
+        torch_private.warn_of_lacking_names()
+
     def check_stream(self) -> None:
         """Refuse what only a map dataset can do."""
         for used, reason in (
@@ -76,7 +92,9 @@ class Options:
 
 
 def needs_torch_iterator(dataset: Any, context: Any) -> bool:
-    """For DataPipes, and for contexts whose processes may be something else."""
+    """For DataPipes, contexts whose processes may be something else, and too new a torch."""
+    if torch_private.LACKING:
+        return True
     is_standard = context is None or type(context).__module__ == multiprocessing.context.__name__
     return isinstance(dataset, (IterDataPipe, MapDataPipe)) or not is_standard
 

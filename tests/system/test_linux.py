@@ -19,10 +19,10 @@ def test_a_python_without_memfd_create_still_gets_unnamed_memory(tmp_path):
         vars(os).pop("memfd_create", None)  # As under conda.
         import feedline
         from feedline.system.notices import post_once
-        from feedline.system.segment import Segment
+        from feedline.system.segment import create_segment
 
-        segment = Segment()
-        print(os.readlink(segment.address.path), os.get_inheritable(segment.fd))
+        segment = create_segment()
+        print(os.readlink(segment.address[0]), os.get_inheritable(segment.fd))
         print([post_once(str(os.getpid()), notice, segment) for notice in (b"first", b"second")])
     """
     assert run_script(tmp_path, source) == "/memfd:feedline (deleted) False\n[None, b'first']\n"

@@ -274,7 +274,7 @@ class Collator:
         torch_private.replace_shared_storages(self._storage)  # For MONAI's, PyG's and the like.
         live = torch_private.collate_fn_map
         tensor_fn, array_fn = torch_private.STOCK_COLLATE_FNS[:2]
-        if getattr(live[torch.Tensor], "stock", live[torch.Tensor]) is not tensor_fn:
+        if not live or getattr(live[torch.Tensor], "stock", live[torch.Tensor]) is not tensor_fn:
             return
         live[torch.Tensor] = _Replacement(tensor_fn, self._stack_tensors)
         if getattr(live[np.ndarray], "stock", live[np.ndarray]) is array_fn:

@@ -13,7 +13,7 @@ from feedline.engine.assembly import assemble_session, without_impossible_worker
 from feedline.engine.epoch import Epoch
 from feedline.engine.resources import Resources
 from feedline.engine.session import Session
-from feedline.options import Config, Options
+from feedline.options import Config
 from feedline.plan import carried, checkpoint, planner, samplers, user_state
 from feedline.plan.agreement import Agreement
 from feedline.plan.bookkeeper import Bookkeeper
@@ -117,11 +117,7 @@ class Engine:
         """Refuse options that this loader cannot honour."""
         options = config.options
         if config.needs_torch_iterator:
-            if options != Options():
-                raise ValueError(
-                    "DataPipes and custom multiprocessing contexts run on torch's own iterator, "
-                    "which has none of Feedline's options"
-                )
+            options.check_torch_iterator()
             return
         check_device(options)
         if options.cluster and not config.workers:

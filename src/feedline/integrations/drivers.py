@@ -21,13 +21,15 @@ from feedline.tuning.monitor import first_guess
 _installed: Options | None = None
 #: The engines of torch's loaders, by id. Not in the loaders, which frameworks copy and pickle.
 _engines: dict[int, Engine] = {}
-_stock_get_iterator = DataLoader._get_iterator
 
 
 def drive_torch_loaders(is_on: bool, auto: bool) -> None:
     global _installed
+    if torch_private.LACKING:
+        torch_private.warn_of_lacking_names()
+        return
     _installed = Options(auto=auto) if is_on else None
-    DataLoader._get_iterator = _get_iterator if is_on else _stock_get_iterator  # type: ignore[method-assign, assignment]
+    DataLoader._get_iterator = _get_iterator if is_on else torch_private.stock_iterator  # type: ignore[method-assign, assignment]
 
 
 def options_of(loader: object) -> Options | None:

@@ -6,6 +6,7 @@ they load, and so do torch's once a dataset has a `batch_transform`.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,7 +20,13 @@ from feedline.system.torch_private import wrap_fetches
 @functools.cache
 def watch_torchs_loaders() -> None:
     """From now on torch's loaders set `active_loader` while they fetch. Nothing else changes."""
-    wrap_fetches(functools.partial(active_loader.call, None))
+    if not wrap_fetches(functools.partial(active_loader.call, None)):
+        warnings.warn(
+            "With this version of torch, Feedline cannot tell when torch's DataLoader would skip a "
+            "batch_transform, as it does behind a dataset of your own. Use feedline.DataLoader.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def refuse_if_lost(source: BatchSource) -> None:

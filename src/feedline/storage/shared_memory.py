@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from feedline.storage.interface import Bytes
-from feedline.system import files, host
-from feedline.system.segment import Address, Segment
+from feedline.system import files
+from feedline.system.segment import Address, FileSegment, Segment, create_segment, open_segment
 
 _SMALLEST_FILE_BYTES = 64 << 20
 # From so many caches on, large ones share files too, or they would use up the descriptors.
@@ -29,57 +30,42 @@ def round_up(size: int, step: int) -> int:
 
 
 class SharedFile:
-    """A file that a process shares with its forks and its pickled copies, with `size` bytes mapped.
+    """A segment that a process shares with its forks and pickled copies, with `size` bytes mapped.
 
-    It has no name. A copy that cannot reach it, on another machine or later, unpickles as None.
+    A copy that cannot reach it, on another machine or later, unpickles as None.
     """
 
     def __init__(self, segment: Segment, size: int, identity: bytes | None = None) -> None:
-        self._segment, self.fd, self._path = segment, segment.fd, segment.address.path
+        self.segment = segment
         self._identity = identity or os.urandom(_IDENTITY_BYTES)
         if identity is None:
-            os.ftruncate(self.fd, size)
-            files.write_all(self.fd, memoryview(self._identity), 0)
+            segment.write(memoryview(self._identity), 0)
         self.memory: Bytes = segment.map(size)
         self.used = _CACHE_LINE_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._segment.address, len(self.memory), self._identity)
-
-    @property
-    def can_lock(self) -> bool:
-        """Outside Linux a lock needs the file's path, which goes with its creator's copy."""
-        return files.ON_LINUX or os.path.exists(self._path)
-
-    def lock(self) -> AbstractContextManager[None]:
-        return files.exclusive(self.fd, self._path)
+        opener = open_segment if self.segment.fd is None else FileSegment.open
+        return _reopen, (opener, self.segment.address, len(self.memory), self._identity)
 
     def claim(self, number: int, wait: bool) -> AbstractContextManager[bool]:
-        return files.claimed(self.fd, self._path, number, wait)
+        return files.claimed(self.segment.fd, self.segment.address[0], number, wait)
 
 
-def _reopen(address: Address, size: int, identity: bytes) -> SharedFile | None:
-    found = bytearray(_IDENTITY_BYTES)
+def _reopen(
+    opener: Callable[[Address], Segment], address: Address, size: int, identity: bytes
+) -> SharedFile | None:
     try:
-        segment = Segment(address)
-        files.read_into(segment.fd, found, 0)
+        segment = opener(address)
+        is_same = segment.size >= len(identity) and bytes(segment.map(len(identity))) == identity
     except OSError:
         return None
-    return SharedFile(segment, size, identity) if found == identity else None
+    return SharedFile(segment, size, identity) if is_same else None
 
 
 def file_on_disk(folder: str) -> SharedFile:
     """A file that grows as it is written, from byte 8 on."""
-    fd, path = files.create_scratch_file(folder)
-    file = SharedFile(Segment(Address(path, os.fstat(fd).st_ino)), _IDENTITY_BYTES)
-    weakref.finalize(file, _release, fd, path, os.getpid())
-    return file
-
-
-def _release(fd: int, path: str, creator_pid: int) -> None:
-    os.close(fd)
-    if os.getpid() == creator_pid:
-        host.remove_memory_file(path)
+    segment = FileSegment(*files.create_scratch_file(folder), is_creator=True)
+    return SharedFile(segment, _IDENTITY_BYTES)
 
 
 #: By process, the file that its next cache tries. A fork must not hand out its parent's regions.
@@ -94,7 +80,8 @@ def allocate(size: int, cache: object) -> tuple[SharedFile, int]:
     file = _latest.pop(os.getpid(), None)  # Taken out, so that no other thread has it meanwhile.
     if file is None or file.used + size > len(file.memory):
         room = max(size * (1 + len(_caches) // _MANY_CACHES), _SMALLEST_FILE_BYTES)
-        file = SharedFile(Segment(), _CACHE_LINE_BYTES + room)
+        capacity = _CACHE_LINE_BYTES + room
+        file = SharedFile(create_segment(capacity=capacity), capacity)
     offset, file.used = file.used, file.used + size
     _latest[os.getpid()] = file
     return file, offset

@@ -21,6 +21,7 @@ from feedline.protocol import Indices
 from feedline.storage.interface import Bytes
 from feedline.storage.shared_memory import SharedFile, allocate, file_on_disk, round_up
 from feedline.system import files
+from feedline.system.segment import Segment
 
 # The header's words: the ends of the two logs, the withheld bytes, and the keys handed out.
 _MEMORY_END, _SPILL_END, _WITHHELD, _KEYS_TAKEN = range(_HEADER_WORDS := 4)
@@ -35,13 +36,13 @@ def _room_for(size: int) -> int:
     return _ALIGNMENT + round_up(size, _ALIGNMENT)
 
 
-def _write_entry(fd: int, start: int, parts: Sequence[memoryview]) -> bool:
+def _write_entry(segment: Segment, start: int, parts: Sequence[memoryview]) -> bool:
     # Unlike a store to the mapping, a write reports a full disk, and faults in no pages.
     size = sum(map(len, parts))
     offset = start - _WORD_BYTES
     try:
         for part in (memoryview(np.int64(size).tobytes()), *parts):
-            files.write_all(fd, part, offset)
+            segment.write(part, offset)
             offset += len(part)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG):
@@ -67,6 +68,7 @@ class Store:
         self._shared = shared
         self._file: SharedFile = shared[0]
         self._start, self._log_start = shared[1], shared[1] + table_bytes
+        self._file.segment.commit(self._start, table_bytes)
         words = self._file.memory[self._start : self._log_start].view(np.int64)
         self._header, self._table = words[:_HEADER_WORDS].data, words[_HEADER_WORDS:]
         #: The log in memory, read-only.
@@ -116,24 +118,24 @@ class ByteStore(Store):
             return True
         views = [memoryview(part).cast("B") for part in parts if memoryview(part).nbytes]
         needed = _room_for(sum(map(len, views)))
-        if self._log_with_room(needed) is None or not self._file.can_lock:
+        if self._log_with_room(needed) is None or not self._file.segment.can_lock:
             return False
-        with self._file.lock():
+        with self._file.segment.lock():
             if (end := self._log_with_room(needed)) is None:
                 return False
             start = self._header[end] + _ALIGNMENT
             self._header[end] += needed
         if end == _MEMORY_END:
-            written = _write_entry(self._file.fd, self._log_start + start, views)
+            written = _write_entry(self._file.segment, self._log_start + start, views)
         else:
-            written = _write_entry(self._shared[2].fd, start, views)
+            written = _write_entry(self._shared[2].segment, start, views)
         if written:
             self._table[key] = start if end == _MEMORY_END else -start
         return written
 
     def withhold(self, size: int) -> None:
         """Leave `size` more bytes of the limit unused. A negative size gives some back."""
-        with self._file.lock():
+        with self._file.segment.lock():
             self._header[_WITHHELD] = max(self._header[_WITHHELD] + size, 0)
 
     def _log_with_room(self, needed: int) -> int | None:
@@ -142,7 +144,7 @@ class ByteStore(Store):
         return _SPILL_END if self._header[_SPILL_END] + needed <= self._spill_capacity else None
 
     def _read_spilled(self, start: int) -> Bytes:
-        fd, size = self._shared[2].fd, np.zeros(1, np.int64)
+        fd, size = self._shared[2].segment.fd, np.zeros(1, np.int64)
         whole = files.read_into(fd, size.view(np.uint8), start - _WORD_BYTES)
         entry = np.empty(size[0], np.uint8)
         if not (whole and files.read_into(fd, entry, start)):
@@ -160,7 +162,7 @@ class ByteRing(Store):
 
     def take_keys(self, count: int) -> int | None:
         """The first of so many keys that no other user of the ring has, if there are enough."""
-        with self._file.lock():
+        with self._file.segment.lock():
             first: int = self._header[_KEYS_TAKEN]
             if first + count > self.count:
                 return None
@@ -185,10 +187,10 @@ class ByteRing(Store):
 
     def put(self, keys: Indices, rows: Bytes) -> None:
         """Store each row under its key, all at once, unless they are larger than the ring."""
-        if not self._file.can_lock:
+        if not self._file.segment.can_lock:
             return
         # The write is under the lock too: a writer that was lapped would spoil newer entries.
-        with self._file.lock():
+        with self._file.segment.lock():
             absent = np.flatnonzero(~self.valid(self._table[keys]))
             new_keys, firsts = np.unique(keys[absent], return_index=True)
             if len(new_keys) < len(keys):
@@ -201,7 +203,7 @@ class ByteRing(Store):
             self._header[_MEMORY_END] = end + needed  # This voids what we are about to overwrite.
             first = end + _ALIGNMENT
             start = self._log_start + self.offsets(first)
-            if _write_entry(self._file.fd, start, [rows.reshape(-1).data]):
+            if _write_entry(self._file.segment, start, [rows.reshape(-1).data]):
                 self._table[keys] = first + np.arange(len(keys)) * rows.shape[1]
 
 

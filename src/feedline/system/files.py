@@ -15,13 +15,12 @@ from feedline.system import host, portable
 
 ON_LINUX = host is not portable
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-READ_WRITE = os.O_RDWR | getattr(os, "O_BINARY", 0)
 
 if sys.platform == "win32":
-    import msvcrt
+    from feedline.system import windows
 
+    open_shared = windows.open_shared
     _position_lock = threading.Lock()
-    _LOCKED_BYTE = 1 << 62  # Windows' locks are mandatory, so lock a byte that nobody reads.
 
     def read_parts(fd: int, buffers: Any, offset: int) -> int:
         with _position_lock, open(fd, "rb", buffering=0, closefd=False) as file:
@@ -33,13 +32,6 @@ if sys.platform == "win32":
             os.lseek(fd, offset, os.SEEK_SET)
             return os.write(fd, data)
 
-    def _set_lock(fd: int, held: bool) -> None:
-        os.lseek(fd, _LOCKED_BYTE, os.SEEK_SET)
-        while True:
-            with contextlib.suppress(PermissionError):
-                return msvcrt.locking(fd, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
-            threading.Event().wait(0.001)
-
 else:
     import fcntl
 
@@ -47,8 +39,8 @@ else:
     read_parts = os.preadv
     _write_some = os.pwrite
 
-    def _set_lock(fd: int, held: bool) -> None:
-        fcntl.flock(fd, fcntl.LOCK_EX if held else fcntl.LOCK_UN)
+    def open_shared(path: str) -> int:
+        return os.open(path, os.O_RDWR)
 
 
 def read_into(fd: int, buffer: Any, offset: int) -> bool:
@@ -69,17 +61,18 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
 
 
 def create_scratch_file(folder: str) -> tuple[int, str]:
-    """Like `host.create_memory_file`, but on disk. On Linux the file never has a name."""
-    if not ON_LINUX:
-        return tempfile.mkstemp(prefix=f"feedline-{os.getpid()}-", dir=folder)
-    with tempfile.TemporaryFile(dir=folder) as file:
+    """Like `host.create_memory_file`, but on disk. Linux and Windows remove it however we end."""
+    prefix = f"feedline-{os.getpid()}-"
+    if not ON_LINUX and sys.platform != "win32":
+        return tempfile.mkstemp(prefix=prefix, dir=folder)
+    with tempfile.TemporaryFile(prefix=prefix, dir=folder) as file:
         fd = os.dup(file.fileno())
-    return fd, f"/proc/{os.readlink('/proc/self')}/fd/{fd}"
+    return fd, f"/proc/{os.readlink('/proc/self')}/fd/{fd}" if ON_LINUX else file.name
 
 
 def reopen(fd: int, path: str) -> int:
     """A new description of an open file, which others reach at `path`."""
-    return os.open(f"/proc/self/fd/{fd}" if ON_LINUX else path, READ_WRITE)
+    return open_shared(f"/proc/self/fd/{fd}" if ON_LINUX else path)
 
 
 @contextlib.contextmanager
@@ -87,11 +80,11 @@ def exclusive(fd: int, path: str) -> Iterator[None]:
     """Lock a file against other threads and processes. The kernel unlocks it if we die."""
     own = reopen(fd, path)  # A lock belongs to a description, and forks and threads share `fd`'s.
     try:
-        _set_lock(own, True)
+        fcntl.flock(own, fcntl.LOCK_EX)
         try:
             yield
         finally:
-            _set_lock(own, False)  # Closing would not do, if another thread has forked since.
+            fcntl.flock(own, fcntl.LOCK_UN)  # Closing would not do, if a thread has forked since.
     finally:
         os.close(own)
 
@@ -101,7 +94,7 @@ _F_OFD_SETLK, _F_OFD_SETLKW = 37, 38
 
 
 @contextlib.contextmanager
-def claimed(fd: int, path: str, number: int, wait: bool) -> Iterator[bool]:
+def claimed(fd: Any, path: str, number: int, wait: bool) -> Iterator[bool]:
     """Like `exclusive`, with a lock for each number, to save work that another is doing.
 
     Gives False if another has the claim and `wait` is false. Outside Linux, all claims succeed.

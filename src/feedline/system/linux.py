@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import signal
 import socket
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.system import portable
+from feedline.system.mapping import array_at
 
 CAN_PRIVATISE = True
 CAN_FORK_SAFELY = True
@@ -63,14 +64,6 @@ def remove_memory_file(path: str) -> None:
     """A memfd has no name to remove."""
 
 
-class _Mapping:
-    """Unlike `mmap.mmap`, holds no descriptor, so that thousands can be alive."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
-
-
 def _mmap(address: int | None, size: int, flags: int, fd: int) -> int:
     protection = mmap.PROT_READ | mmap.PROT_WRITE
     result: int = _libc.mmap(address, size, protection, flags | _MAP_NORESERVE, fd, 0)
@@ -82,7 +75,8 @@ def _mmap(address: int | None, size: int, flags: int, fd: int) -> int:
 
 def map_file(fd: int, size: int, private: bool) -> NDArray[np.uint8]:
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    return np.asarray(_Mapping(_mmap(None, size, flags, fd), size))
+    address = _mmap(None, size, flags, fd)
+    return array_at(address, size, functools.partial(_libc.munmap, address, size))
 
 
 def privatise(mapping: NDArray[np.uint8], fd: int) -> None:

@@ -25,8 +25,7 @@ def create_memory_file() -> tuple[int, str]:
 
 
 def remove_memory_file(path: str) -> None:
-    # Windows refuses while the file is mapped.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # It may have gone, with its folder or as it was closed.
         os.unlink(path)
 
 

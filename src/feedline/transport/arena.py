@@ -26,7 +26,7 @@ from feedline.batch.collate import LARGE_BYTES
 from feedline.reporting.sizes import format_bytes
 from feedline.system import host, most_open_files
 from feedline.system.cuda_rules import keep_in_forks
-from feedline.system.segment import Address, Segment
+from feedline.system.segment import Address, create_segment, open_segment
 
 _ALIGNMENT = 64
 _MOST_DETACHED = 16_000  # Each is a mapping, of which Linux allows 65,530 by default.
@@ -51,7 +51,7 @@ class Region:
     """A segment, mapped as far as it has been used."""
 
     def __init__(self, address: Address | None = None) -> None:
-        self.segment = Segment(address)
+        self.segment = create_segment() if address is None else open_segment(address)
         self.mapping = _NOTHING
         self._leases: list[weakref.ref[_Lease]] = []
         self._pinned = _NOTHING
@@ -94,7 +94,8 @@ class Region:
         """Close the segment. What is still leased stays valid, and from now on private."""
         for reference in self._leases:
             if (lease := reference()) is not None and self.segment.close.alive:
-                host.privatise(lease.mapping, self.segment.fd)
+                if self.segment.fd is not None:
+                    host.privatise(lease.mapping, self.segment.fd)
                 _detached.add(lease)
         self._leases, self.mapping, self._pinned = [], _NOTHING, _NOTHING
         self.segment.close()
@@ -246,7 +247,7 @@ class Writer:
                     "is free. Use a smaller batch_size."
                 )
             if more > 0:
-                region.segment.grow(end if self._exact else end + end // 2)
+                region.segment.grow(end, spare=0 if self._exact else end // 2)
             region.map(end)
             host.prefault(region.mapping[:_SMALL_ARRAYS_BYTES])
         view = region.lease(end)

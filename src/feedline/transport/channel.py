@@ -7,6 +7,7 @@ import pickle
 import selectors
 import socket
 import struct
+import time
 import weakref
 from typing import Any
 
@@ -38,6 +39,8 @@ class Channel:
     def __init__(self, end: socket.socket, blocking: bool) -> None:
         self.socket = keep_from_children(end)
         end.setblocking(blocking)
+        if end.family in (socket.AF_INET, socket.AF_INET6):  # Windows' `socketpair` is TCP.
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._inbox = bytearray()
         self.outbox = bytearray()
         #: Whether the other end has closed, and all that it sent has been received.
@@ -98,4 +101,7 @@ class Selector:
 
     def wait(self, timeout_s: float | None) -> list[Any]:
         """The labels of the sockets that can be read."""
+        if not self._selector.get_map():  # Windows refuses to wait for nothing.
+            time.sleep(timeout_s or 0)
+            return []
         return [key.data for key, _ in self._selector.select(timeout_s)]

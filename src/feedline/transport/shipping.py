@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from feedline.system.objects import is_multiprocessing_object, members
-from feedline.system.segment import Address, Segment
+from feedline.system.segment import Address, Segment, create_segment, open_segment
 from feedline.transport import buffers, classes
 from feedline.transport.reopening import reduce_open_file
 
@@ -143,16 +143,18 @@ def _aligned(offset: int) -> int:
 def store(value: Any) -> tuple[Segment, Shipment, list[Any]]:
     """A new segment with the value as it is now, and the objects that can only be inherited."""
     pieces, handles = serialise(value)
-    segment, ends, end = Segment(), [], 0
-    for piece in pieces:
-        segment.write(piece, _aligned(end))
-        ends.append(end := _aligned(end) + piece.nbytes)
-    return segment, Shipment(segment.address, ends), handles
+    ends = list(
+        itertools.accumulate(pieces, lambda end, piece: _aligned(end) + piece.nbytes, initial=0)
+    )
+    segment = create_segment(ends[-1], capacity=ends[-1])
+    for piece, end in zip(pieces, ends[1:], strict=True):
+        segment.write(piece, end - piece.nbytes)
+    return segment, Shipment(segment.address, ends[1:]), handles
 
 
 def load(shipment: Shipment, handles: list[Any]) -> Any:
     """The value, whose arrays are copy-on-write views of the segment."""
-    with contextlib.closing(Segment(shipment.segment)) as segment:
+    with contextlib.closing(open_segment(shipment.segment)) as segment:
         memory = segment.map(shipment.ends[-1], private=True).data
     spans = itertools.pairwise([0, *shipment.ends])
     return deserialise([memory[_aligned(start) : end] for start, end in spans], handles)

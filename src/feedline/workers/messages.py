@@ -61,11 +61,11 @@ def pack_request(request: Request) -> bytes:
     """In plain values where it can be, since every class in a pickle costs a microsecond."""
     number, task, segment, part = request
     if type(task.keys) is not np.ndarray or type(task.positions) is not range:
-        return codec.dumps((TASK, (number, tuple(task), tuple(segment), part, None)))
+        return codec.dumps((TASK, (number, tuple(task), segment, part, None)))
     epoch, numbers, keys, positions, *rest = task
     numbers, positions = ((r.start, r.stop, r.step) for r in (numbers, positions))  # type: ignore
     fields = (epoch, numbers, keys.tobytes(), positions, *rest)
-    return pickle.dumps((TASK, (number, fields, tuple(segment), part, keys.shape)))
+    return pickle.dumps((TASK, (number, fields, segment, part, keys.shape)))
 
 
 def unpack_request(content: Any) -> Request:
@@ -74,7 +74,7 @@ def unpack_request(content: Any) -> Request:
         epoch, numbers, keys, positions, *rest = fields
         keys = np.ndarray(shape, np.int64, bytearray(keys))
         fields = (epoch, range(*numbers), keys, range(*positions), *rest)
-    return Request(number, Task(*fields), Address(*segment), part)
+    return Request(number, Task(*fields), segment, part)
 
 
 def decode_outcomes(reply: Reply, task: Task, memory: Any, copy: bool) -> list[Any]:

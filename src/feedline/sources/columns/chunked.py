@@ -150,8 +150,10 @@ class ChunkedColumn(MultiFileColumn):
         if size[0] > 1:
             crossing = within + size[0] > self._chunks[0]
             tickets[crossing] = starts[crossing] = 0
-        if ring.valid(tickets.max()):  # The other boxes get rubbish, which is replaced later.
+        newest = tickets.argmax()
+        if ring.valid(tickets[newest]):  # The other boxes get rubbish, which is replaced later.
             starts += ring.offsets(tickets)
+            starts[tickets == 0] = starts[newest]  # Memory that was never written may not be read.
             offsets = run_offsets(starts, size, self._slab_strides, out.itemsize)
             plain_copy(ring.memory, offsets, byte_rows(out, len(offsets)))
         return ring.valid(tickets)  # type: ignore[no-any-return]

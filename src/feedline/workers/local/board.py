@@ -8,7 +8,7 @@ import signal
 import time
 
 from feedline.fetch.fetcher import NO_ROW, ROW, STOP
-from feedline.system.segment import Address, Segment
+from feedline.system.segment import Address, create_segment, open_segment
 from feedline.workers.local.child import Child
 
 #: The cell with the number of the request that a worker holds. The fetcher's come before it.
@@ -23,12 +23,15 @@ _STACK_SIGNAL = getattr(signal, "SIGURG", None)
 
 
 class Board:
-    """A slot for each worker: a few integer cells, and room for its Python stacks."""
+    """A slot for each worker: a few integer cells, and room for its Python stacks.
+
+    `faulthandler` writes only to files, so there are no stacks where the segment is none.
+    """
 
     def __init__(self, address: Address | None = None) -> None:
-        self.segment = Segment(address)
-        self.segment.grow(SLOTS * _SLOT_BYTES)
-        self._memory = self.segment.map(SLOTS * _SLOT_BYTES).data
+        size = SLOTS * _SLOT_BYTES
+        self.segment = create_segment(size, size) if address is None else open_segment(address)
+        self._memory = self.segment.map(size).data
 
     def cells(self, slot: int) -> memoryview[int]:
         return self._memory[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES].cast("q")
@@ -41,15 +44,13 @@ class Board:
         self.segment.close()
         del self._memory
 
-    def _seek_stacks(self, slot: int) -> None:
-        os.lseek(self.segment.fd, SLOTS * _SLOT_BYTES + slot * _STACK_BYTES, os.SEEK_SET)
-
     def write_stacks_here(self, slot: int) -> None:
         """In a worker: on a crash or on request, from C, so even while the GIL is stuck."""
-        self._seek_stacks(slot)
-        faulthandler.enable(self.segment.fd)
-        if _STACK_SIGNAL:
-            faulthandler.register(_STACK_SIGNAL, self.segment.fd)
+        if (fd := self.segment.fd) is not None:
+            os.lseek(fd, _stacks_offset(slot), os.SEEK_SET)
+            faulthandler.enable(fd)
+            if _STACK_SIGNAL:
+                faulthandler.register(_STACK_SIGNAL, fd)
 
     def request_stacks(self, children: list[Child]) -> None:
         if _STACK_SIGNAL and children:
@@ -59,13 +60,17 @@ class Board:
 
     def read_stacks(self, slot: int) -> str:
         """What the worker has written since the last call."""
-        self._seek_stacks(slot)
-        written = os.read(self.segment.fd, _STACK_BYTES).rstrip(b"\0")
-        self._seek_stacks(slot)
-        os.write(self.segment.fd, bytes(len(written)))
+        if (fd := self.segment.fd) is None:
+            return ""
+        written = os.pread(fd, _STACK_BYTES, _stacks_offset(slot)).rstrip(b"\0")
+        os.pwrite(fd, bytes(len(written)), _stacks_offset(slot))
         text = written.strip(b"\0").decode(errors="replace").partition("\nExtension modules")[0]
         # Frames below ours belong to `multiprocessing` and, after a fork, to the trainer.
         return "\n\n".join(map(_above_worker_loop, text.split("\n\n"))).strip()
+
+
+def _stacks_offset(slot: int) -> int:
+    return SLOTS * _SLOT_BYTES + slot * _STACK_BYTES
 
 
 def _above_worker_loop(stack: str) -> str:

@@ -18,7 +18,7 @@ from feedline.transport.channel import Channel, keep_from_children
 # Terminals and job schedulers send these to the whole group; only the trainer should react.
 _GROUP_SIGNALS = [
     getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
     if hasattr(signal, name)
 ]
 _REAP_S = 0.5
@@ -61,7 +61,8 @@ class Child:
 
     def signal(self, number: int) -> None:
         if self.pid and not self.channel.ended and not self.gone:
-            with contextlib.suppress(ProcessLookupError):
+            # Windows denies access to a process that is already dying.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
