@@ -198,6 +198,8 @@ class Search:
         #: The user's functions; and cached ones, each with the attribute that it fills, if any.
         self.functions: list[types.FunctionType] = []
         self.cached: list[tuple[types.FunctionType, str]] = []
+        #: The user's modules that those name.
+        self.modules: list[types.ModuleType] = []
         #: The instances, classes and functions, which may keep what is made on first use.
         self.holders: list[tuple[Any, Path]] = []
         self._search_cache = search_cache or SearchCache()
@@ -305,6 +307,7 @@ class Search:
                 return [("item", value.__closure__), *vars(value).items()]
             return bases
         if is_module:
+            self.modules.append(value)
             return [item for item in vars(value).items() if isinstance(item[1], _GENERATORS)]
         if isinstance(value, type):
             return [*bases, *vars(value).items()]

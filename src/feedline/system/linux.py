@@ -25,6 +25,8 @@ _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_READ = 22
 _PR_GET_DUMPABLE = 3
+_FUTEX_CALL = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}.get(os.uname().machine)
+_FUTEX_PRIVATE = 128  # No other process can end such a wait.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGEST_MMAP_THRESHOLD_BYTES = 32 << 20  # glibc refuses more.
@@ -123,6 +125,20 @@ def is_running(pid: int) -> bool:
     except (FileNotFoundError, ProcessLookupError):
         return False
     return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
+
+
+def threads_waiting_for_each_other(pid: int) -> list[portable.WaitingThread]:
+    threads = []
+    try:
+        for folder in sorted(Path(f"/proc/{pid}/task").iterdir()):
+            call, _, operation, _, timeout, *_ = (folder / "syscall").read_text().split()
+            if int(call) != _FUTEX_CALL or not int(operation, 16) & _FUTEX_PRIVATE:
+                return []
+            switches = _counter(folder / "status", "voluntary_ctxt_switches")
+            threads.append(portable.WaitingThread(int(folder.name), switches, timeout != "0x0"))
+    except (OSError, ValueError):  # It is running or has ended, or we may not look.
+        return []
+    return threads
 
 
 def open_files() -> dict[int, str]:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -73,6 +74,23 @@ def is_running(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class WaitingThread(NamedTuple):
+    id: int
+    #: How often it has stopped running. While that stays, it has not woken.
+    switches: int
+    has_timeout: bool
+
+
+def threads_waiting_for_each_other(pid: int) -> list[WaitingThread]:
+    """All of a child's threads, if each is known to wait on a lock that is the process's own."""
+    return []
+
+
+def process_limit() -> str | None:
+    """In words, the limit on processes and threads that is all but reached, if one is known."""
+    return None
 
 
 def open_files() -> dict[int, str]:

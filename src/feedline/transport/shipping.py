@@ -74,6 +74,8 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends code by value only where a worker cannot import it."""
 
     can_import = staticmethod(_worker_can_import)
+    #: What to pass instead, if the dataset cannot be made fit to send.
+    last_resort = 'multiprocessing_context="fork" or num_workers=0'
 
     def __init__(self, file: io.BytesIO, pieces: list[memoryview]) -> None:
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
@@ -116,7 +118,7 @@ def serialise(
         pickler.dump(value)
         pickler.dump([(local, id(local)) for local in pickler.classes])
     except Exception as error:
-        raise pickle.PicklingError(_explain(value, error)) from error
+        raise pickle.PicklingError(_explain(value, error, kind)) from error
     return [file.getbuffer(), *pieces], pickler.handles
 
 
@@ -140,9 +142,11 @@ def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def store(value: Any) -> tuple[Segment, Shipment, list[Any]]:
+def store(
+    value: Any, kind: type[DatasetPickler] = DatasetPickler
+) -> tuple[Segment, Shipment, list[Any]]:
     """A new segment with the value as it is now, and the objects that can only be inherited."""
-    pieces, handles = serialise(value)
+    pieces, handles = serialise(value, kind)
     ends = list(
         itertools.accumulate(pieces, lambda end, piece: _aligned(end) + piece.nbytes, initial=0)
     )
@@ -160,23 +164,25 @@ def load(shipment: Shipment, handles: list[Any]) -> Any:
     return deserialise([memory[_aligned(start) : end] for start, end in spans], handles)
 
 
-def _explain(value: Any, error: Exception) -> str:
+def _explain(value: Any, error: Exception, kind: type[DatasetPickler]) -> str:
     """Follow the members that cannot be pickled, down to the one at fault."""
 
     def fails(member: Any) -> bool:
         try:
-            DatasetPickler(io.BytesIO(), []).dump(member)
+            kind(io.BytesIO(), []).dump(member)
         except Exception:
             return True
         return False
 
     path, seen = "", {id(value)}
-    while step := next((m for m in members(value) if id(m[1]) not in seen and fails(m[1])), None):
+    while not is_multiprocessing_object(value) and (
+        step := next((m for m in members(value) if id(m[1]) not in seen and fails(m[1])), None)
+    ):
         is_item = isinstance(value, (dict, list, tuple))
         path, value = path + (f"[{step[0]!r}]" if is_item else f".{step[0]}"), step[1]
         seen.add(id(value))
     return (
         f"cannot send {path.lstrip('.')} (a {type(value).__module__}.{type(value).__qualname__}) "
         f"to the workers: {error}. Create it on first use in __getitem__ or in worker_init_fn, "
-        'leave it out in __getstate__, or pass multiprocessing_context="fork" or num_workers=0.'
+        f"leave it out in __getstate__, or pass {kind.last_resort}."
     )

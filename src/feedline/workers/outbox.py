@@ -47,6 +47,8 @@ class Outbox(Sink):
         self._added = self._sent = 0
         self._encoding_s = 0.0
         self._inline_bytes = 0
+        #: Those of the outcomes that are failures.
+        self.tracebacks: list[str] = []
 
     def add(self, outcome: Any) -> bool:
         if type(outcome) is not Raw:
@@ -60,7 +62,7 @@ class Outbox(Sink):
 
     def _encode(self, outcome: Any, number: int) -> tuple[int, codec.Encoded]:
         if type(outcome) is Failure:
-            outcome.detached(self._process_name)
+            self.tracebacks.append(outcome.detached(self._process_name).trace)
         try:
             if type(outcome) is not Raw:
                 return SINGLE, self._pickle(outcome)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from feedline.fetch.recipe import Recipe
@@ -13,12 +14,17 @@ from feedline.workers.local.template import Template, serve_forks
 
 
 class Forker:
-    """Starts one pool's workers by forking the trainer, or a frozen copy of it."""
+    """Starts one pool's workers by forking the trainer, or a frozen copy of it.
+
+    `successor` makes what starts them instead, given the words for how a fork has failed.
+    """
 
     shares_queue, source = True, None
 
-    def __init__(self, context: Any, recipe: Recipe) -> None:
-        self._context = context
+    def __init__(
+        self, context: Any, recipe: Recipe, successor: Callable[[str], Any] | None
+    ) -> None:
+        self._context, self.successor = context, successor
         self._main: Any = functools.partial(_main, recipe, inherited_files.note_open_files())
         self._template: Template | None = None
 
@@ -36,7 +42,8 @@ class Forker:
         """The next pool will fork the trainer as it is then, so nothing can be done ahead."""
 
     def dismiss(self) -> None:
-        self._main = None  # The recipe may refer to the loader, which may keep this object.
+        # The recipe may refer to the loader, which may keep this object.
+        self._main = self.successor = None
         if self._template is not None:
             self._template.dismiss()
 

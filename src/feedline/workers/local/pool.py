@@ -158,7 +158,7 @@ class LocalPool:
         results: list[Result] = []
         for worker in processes.selector.wait(min(timeout_s, _LIVENESS_INTERVAL_S)):
             self._receive(worker, results)
-            if worker.child.channel.ended:
+            if worker.child.channel.ended or worker.fork_fault:
                 self._handle_exit(worker)
         if not results and time.monotonic() - self._checked_at > _LIVENESS_INTERVAL_S:
             self._checked_at = time.monotonic()
@@ -166,16 +166,21 @@ class LocalPool:
                 while worker in processes.selector.wait(0) and not worker.child.channel.ended:
                     self._receive(worker, results)
                 self._handle_exit(worker)
+            for worker in processes.deadlocked():
+                self._handle_exit(worker)
         return results
 
     def _receive(self, worker: Worker, results: list[Result]) -> None:
         for message in worker.child.channel.receive():
             kind, content = pickle.loads(message)
             if kind == messages.REPLY:
+                worker.trial = None
                 results.append(self._accept(content, worker.id))
             elif kind == messages.READY:
                 worker.ready = True
                 self._processes.starter.prepare_next(content)
+            elif kind == messages.REFUSED:
+                worker.fork_fault = f"was refused ({content})"
             else:
                 raise RuntimeError(content)
 
@@ -242,6 +247,11 @@ class LocalPool:
         exit_code = self._processes.remove(worker)
         if worker.leaving and not lost:
             return
+        if worker.fork_fault:
+            self._processes.stop_forking(f"a forked worker {worker.fork_fault}")
+            self._processes.add(self.size + 1)  # It gets the number that has come free.
+            self._redo(lost, None if self._recovery else self._processes.all[-1])
+            return
         oom_kills, self._oom_kills = self._oom_kills, host.oom_kills()
         starved = exit_code == -9 and self._oom_kills > oom_kills
         stack = self._processes.board.read_stacks(worker.slot)
@@ -254,6 +264,9 @@ class LocalPool:
         self.resize(self.size + (not worker.leaving))
         if not self.size:
             raise RuntimeError(f"{death}\nNo worker is left, and none can be started.")
+        self._redo(lost, None)
+
+    def _redo(self, lost: list[_Pending], worker: Worker | None) -> None:
         for pending in lost:
             request = pending.request
             del self._pending[request.number]
@@ -261,7 +274,7 @@ class LocalPool:
                 self._arena.take_back(pending.region, 0, reusable=False)
                 self.submit(request.task.cut(slice(pending.received, None)))
             else:
-                self._send(_Pending(request, pending.region, split=pending.split))
+                self._send(_Pending(request, pending.region, worker, pending.split))
 
     def describe(self) -> str:
         board = self._processes.board

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import multiprocessing.util
+import re
 import signal
 import time
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from feedline.transport.channel import Selector, keep_from_children
 from feedline.workers import messages
 from feedline.workers.local.board import SLOTS, Board
 from feedline.workers.local.child import Child
+from feedline.workers.local.fork_faults import DeadlockWatch
 from feedline.workers.local.forking import Forker
 from feedline.workers.local.serve import Setup
 from feedline.workers.local.spawning import Spawner
@@ -36,13 +39,19 @@ class Worker:
     ready: bool = False
     #: Whether it has been told to exit.
     leaving: bool = False
+    #: For a fork that the user did not ask for, until its first reply.
+    trial: DeadlockWatch | None = None
+    #: How it has failed that trial.
+    fork_fault: str = ""
 
 
 class Processes:
     """A pool's workers, with the board and the task queue that they share."""
 
     def __init__(self, starter: Forker | Spawner, shared_queue: bool) -> None:
-        self.starter, self.board, self.selector = starter, Board(), Selector()
+        self.board, self.selector = Board(), Selector()
+        #: The last starts new workers. An earlier one has failed, but may be the parent of some.
+        self._starters = [starter]
         #: The trainer's end, then the workers'.
         self.queue = host.task_queue() if shared_queue and starter.shares_queue else None
         if self.queue is not None:
@@ -53,8 +62,16 @@ class Processes:
         self._slots = itertools.cycle(range(SLOTS))
         # With a priority, this runs before `multiprocessing` terminates and joins its children at
         # exit, which would hang, since workers outlive a SIGTERM.
-        parts = (self.all, starter, self.board, self.queue)
+        parts = (self.all, self._starters, self.board, self.queue)
         self._free = multiprocessing.util.Finalize(self, _free, parts, exitpriority=10)
+
+    @property
+    def starter(self) -> Forker | Spawner:
+        return self._starters[-1]
+
+    def stop_forking(self, fault: str) -> None:
+        if self.starter.successor is not None:
+            self._starters.append(self.starter.successor(fault))
 
     @property
     def staying(self) -> list[Worker]:
@@ -69,9 +86,23 @@ class Processes:
         child = self.starter.start_worker(self.queue[1] if self.queue else None)
         self.all.append(worker := Worker(number, child, slot, self.board.cells(slot)))
         self.selector.add(child.channel.socket, worker)
-        board = self.board.segment.address
-        setup = Setup(number, max(count, number + 1), board, slot, self.starter.source)
+        board, is_on_trial = self.board.segment.address, self.starter.successor is not None
+        worker.trial = DeadlockWatch() if is_on_trial else None
+        setup = Setup(number, max(count, number + 1), board, slot, self.starter.source, is_on_trial)
         child.channel.post((messages.SETUP, setup))
+
+    def stack_of(self, worker: Worker) -> str:
+        self.board.request_stacks([worker.child])
+        return self.board.read_stacks(worker.slot)
+
+    def deadlocked(self) -> list[Worker]:
+        """Those on trial that will never go on. Each is given its `fork_fault`."""
+        for worker in self.all:
+            get_stack, pid = functools.partial(self.stack_of, worker), worker.child.pid
+            if worker.trial and pid and worker.trial.is_deadlocked(pid, get_stack):
+                place = re.search(r'File "(?!.*threading\.py").*', get_stack())
+                worker.fork_fault = f"was deadlocked ({place[0]})" if place else "was deadlocked"
+        return [worker for worker in self.all if worker.fork_fault]
 
     def retire(self, worker: Worker) -> None:
         """It exits after the tasks that it has, or at once if its STOP cell is set."""
@@ -88,9 +119,10 @@ class Processes:
     def dismiss(self) -> None:
         """Tell all to drop their tasks and exit, without waiting for them."""
         for worker in self.all:
-            worker.cells[STOP] = 1
+            worker.cells[STOP], worker.trial = 1, None
             self.retire(worker)
-        self.starter.dismiss()
+        for starter in self._starters:
+            starter.dismiss()
 
     def exit_quickly(self) -> bool:
         """Whether all are gone after a moment."""
@@ -119,12 +151,15 @@ class Processes:
                     self.remove(worker)
 
 
-def _free(workers: list[Worker], starter: Forker | Spawner, board: Board, queue: Any) -> None:
+def _free(
+    workers: list[Worker], starters: list[Forker | Spawner], board: Board, queue: Any
+) -> None:
     for worker in workers:  # All first, so that they die side by side.
         worker.child.kill()
     while workers:
         workers.pop().child.close()
-    starter.close()
+    for starter in starters:
+        starter.close()
     for end in queue or ():
         end.close()
     board.close()

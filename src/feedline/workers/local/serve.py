@@ -22,6 +22,7 @@ from feedline.workers import messages
 from feedline.workers.local import libraries, shared_positions
 from feedline.workers.local.board import NO_TASK, TASK, Board
 from feedline.workers.local.child import Link, handle_signal
+from feedline.workers.local.fork_faults import refusal_among
 from feedline.workers.messages import Request
 from feedline.workers.meter import Meter
 from feedline.workers.outbox import EarlySender, Outbox
@@ -38,6 +39,8 @@ class Setup(NamedTuple):
     slot: int
     #: A `spawned.RecipeSource`. None for a forked worker, which has the recipe already.
     source: Any
+    #: Whether a clean process takes its place if its first task fails because of the fork.
+    is_on_trial: bool
 
 
 def serve(link: Link, get_recipe: Callable[[Any], Recipe], forked: bool) -> None:
@@ -58,15 +61,16 @@ class _Worker:
         self._channel, self._queue = Channel(link.channel, blocking=True), link.queue
         self._get_recipe, self._meter = get_recipe, meter
         self._early_replies = EarlySender()
-        self._ready = False
+        self._ready = self._is_on_trial = False
         self._regions: dict[Address, Region] = {}
 
     def run(self) -> bool:
-        """Returns whether the trainer asked for the end."""
+        """Returns whether the trainer is still there at the end."""
         for kind, content in self._messages():
             if kind == messages.TASK:
                 with contextlib.suppress(Stopped):
-                    self._load(messages.unpack_request(content))
+                    if not self._load(messages.unpack_request(content)):
+                        return True
                 self._early_replies.watch(None)
                 self._cells[TASK] = NO_TASK
             elif kind == messages.FORGET:
@@ -118,25 +122,32 @@ class _Worker:
             lambda: self._get_recipe(setup.source), setup.worker_id, setup.num_workers
         )
         self._fetcher.show_progress_in(cells)
-        self._ready = True
+        self._ready, self._is_on_trial = True, setup.is_on_trial
         self._channel.post((messages.READY, libraries.imported() if setup.source else []))
         return True
 
-    def _load(self, request: Request) -> None:
+    def _load(self, request: Request) -> bool:
+        """False if this worker must leave the task to another."""
         fetcher, cells = self._fetcher, self._cells
         if cells[STOP]:
-            return
+            return True
+        is_on_trial, self._is_on_trial = self._is_on_trial, False
         cells[BATCH], cells[ROW], cells[TASK] = 0, NO_ROW, request.number
         if request.segment not in self._regions:
             self._regions[request.segment] = Region(request.segment)
         region = self._regions[request.segment]
         outbox = Outbox(request, region, fetcher, self._channel, self._process_name)
         fetcher.allocate_with(outbox.allocate)
-        if len(request.task.numbers) > 1:
+        if len(request.task.numbers) > 1 and not is_on_trial:  # That thread would hide a deadlock.
             self._early_replies.watch(outbox)
         cost = self._meter.load(fetcher, request.task, outbox)
+        errors = [*outbox.tracebacks, *(skipped.error for skipped in cost.skipped)]
+        if is_on_trial and (refusal := refusal_among(errors)):
+            self._channel.post((messages.REFUSED, refusal))
+            return False
         if error := shared_positions.check():
             outbox.send_early()  # This waits for the other thread, if it is sending.
             self._channel.post((messages.ERROR, error))
         if not outbox.send_last(cost):
             self._regions.pop(request.segment).close()
+        return True

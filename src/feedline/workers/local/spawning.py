@@ -24,7 +24,7 @@ import torch
 
 from feedline.fetch.recipe import Recipe
 from feedline.system import host
-from feedline.transport import shipping
+from feedline.transport import as_forked, shipping
 from feedline.workers.local import spawned
 from feedline.workers.local.child import Child, start_process
 from feedline.workers.local.template import Template
@@ -77,13 +77,15 @@ class CleanProcesses:
         self._lock = threading.Lock()
         multiprocessing.util.Finalize(self, _stop, (self._idle,), exitpriority=5)
 
-    def _start(self) -> Child:
+    def _start(self, queue: socket.socket | None = None) -> Child:
         arguments = (self._environment, self._libraries, _Sealed(self._handles), self.forks)
         main = functools.partial(spawned.wait_for_use, *arguments)
         with _main_module_hidden():
-            return Child(functools.partial(start_process, self._context, main))
+            return Child(functools.partial(start_process, self._context, main), queue)
 
     def start_worker(self, queue: socket.socket | None) -> Child:
+        if queue is not None and not self.forks:  # The spares have started without it.
+            return self._start(queue)
         with self._lock:
             while self._idle and self._idle[0].gone:
                 self._idle.pop(0).close()
@@ -114,13 +116,22 @@ def _clean_processes(context: Any, handles: list[Any]) -> CleanProcesses:
 
 
 class Spawner:
-    """Starts one pool's workers from clean processes, and holds the recipe for them to load."""
+    """Starts one pool's workers from clean processes, and holds the recipe for them to load.
 
-    def __init__(self, context: Any, recipe: Recipe, more_pools: bool) -> None:
+    With `replaces_forks` they do not import the main script, and get what forks would have had.
+    """
+
+    successor = None
+
+    def __init__(
+        self, context: Any, recipe: Recipe, more_pools: bool, replaces_forks: bool = False
+    ) -> None:
         with _main_module_lock:
             preparation = spawn.get_preparation_data("DataLoader worker")
         del preparation["authkey"]  # It may be pickled only as a process starts, and was then.
-        self._segment, shipment, handles = shipping.store(recipe)
+        if replaces_forks:
+            preparation = {k: v for k, v in preparation.items() if not k.startswith("init_main")}
+        self._segment, shipment, handles = (as_forked if replaces_forks else shipping).store(recipe)
         self.source = spawned.RecipeSource(preparation, shipment)
         self.clean = _clean_processes(context, handles)
         self.shares_queue = self.clean.forks  # A spare has started before its pool.
