@@ -150,7 +150,7 @@ def test_a_mask_is_turned_as_a_picture_is(tmp_path, orientation, format, turned)
         (tiff(numbers((60, 60), "u1"), compression="zlib")[:-100], ""),
         (tiff(numbers((101, 100), "u1")), "max_pixels"),
         (png(numbers((101, 100), "u1"), 8, 0), "max_pixels"),
-        (png(numbers(SHAPE, "u1"), 8, 0)[:-20], "truncated"),
+        (png(numbers(SHAPE, "u1"), 8, 0)[:-40], "truncated"),
         (b"P6 1 1 65535\n" + bytes(6), "more than 8 bits"),
     ],
     ids=range(8),

@@ -52,6 +52,13 @@ UNTIDY = {
     "two_frames.jpg": lambda: encoded(PHOTO, "MPO", save_all=True, append_images=[PHOTO.rotate(9)]),
     "trailer.jpg": lambda: JPEG + b"a motion photo's video",
     "padded.jpg": lambda: ending_in(JPEG, bytes(500)),
+    "zeros_for_an_end.jpg": lambda: JPEG[:-2] + bytes(4096),
+    "grey_in_colour_with_zeros.jpg": lambda: (
+        encoded(PHOTO.convert("L").convert("RGB"))[:-2] + bytes(9)
+    ),
+    "no_end.png": lambda: PNG[:-12],
+    "half_an_end.png": lambda: PNG[:-5],
+    "zeros_for_an_end.png": lambda: UNTIDY["palette.png"]()[:-12] + bytes(100),
     "stray_bytes.jpg": lambda: ending_in(JPEG, b"abcdefghijkl"),
     "text_at_end.jpg": lambda: ending_in(JPEG, b"a camera's note " * 300),
     "old_frame_at_end.jpg": lambda: ending_in(JPEG, JPEG[5000:9000]),
@@ -164,6 +171,8 @@ DAMAGED = {
     "garbled middle": lambda: overwritten(JPEG, random.Random(0).randbytes(4096)),
     "hole": lambda: JPEG[:9000] + JPEG[13000:],
     "truncated png": lambda: PNG[:-3000],
+    "png cut between chunks": lambda: PNG[: PNG.rindex(b"IDAT") - 4],
+    "png with a zeroed end": lambda: PNG[:-3000] + bytes(3000),
     "png header only": lambda: PNG[:30],
     "flipped png byte": lambda: PNG[:-30] + bytes([PNG[-30] ^ 1]) + PNG[-29:],
     "garbled palette png": lambda: overwritten(UNTIDY["palette.png"](), b"1234"),
@@ -184,11 +193,23 @@ def test_damage_is_an_error_with_the_path_on_every_read(tmp_path, damage, transf
             dataset[0]
 
 
-@pytest.mark.parametrize("damage", ["truncated", "truncated png"])
-def test_pillows_switch_for_truncated_files_changes_nothing(tmp_path, monkeypatch, damage):
+@pytest.mark.parametrize("damage", sorted(DAMAGED.keys() - {"floats"}))
+def test_pillows_switch_for_truncated_files_is_honoured(tmp_path, monkeypatch, damage):
+    def outcome(dataset):
+        try:
+            return dataset[0][0].tobytes()
+        except OSError:
+            return "refused"
+
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    with pytest.raises(OSError, match="truncated"):
-        feedline.ImageFolder(write(tmp_path, {"a/1.jpg": DAMAGED[damage]()}))[0]
+    ours, theirs = both(write(tmp_path, {"a/1.jpg": DAMAGED[damage]()}), v2.CenterCrop(290))
+    assert outcome(ours) == outcome(ours) == outcome(theirs)
+    assert outcome(ours) != "refused" or damage not in ("truncated", "truncated png")
+
+
+def test_a_jpeg_that_lacks_only_its_end_marker_loads(tmp_path):
+    dataset = feedline.ImageFolder(write(tmp_path, {"a/1.jpg": JPEG, "a/2.jpg": JPEG[:-2]}))
+    assert dataset[1][0].tobytes() == dataset[0][0].tobytes()
 
 
 def test_a_file_that_is_damaged_after_a_good_read_is_checked_again(tmp_path):

@@ -150,6 +150,7 @@ def made_with(data, **options):
     return lambda file, root: file.create_dataset("x", data=data, **options)
 
 
+UNKNOWN_FILTER = {"compression": 31999, "allow_unknown_filter": True}
 RAGGED = np.array([np.arange(n, dtype="i4") for n in (3, 0, 5)], h5py.vlen_dtype("i4"))
 RECORDS = np.array([(1, [2, 3]), (4, [5, 6])], [("a", ">i2"), ("b", "f8", 2)])
 UNUSUAL = {
@@ -160,6 +161,7 @@ UNUSUAL = {
     )
 } | {
     "never written": lambda file, root: file.create_dataset("x", (5, 2), "i2", fillvalue=3),
+    "filter that all chunks skipped": made_with(numbers((20, 3)), chunks=(4, 3), **UNKNOWN_FILTER),
     "scale-offset": made_with(numbers((20, 3)) / 7, scaleoffset=2),
     "blosc": made_with(numbers((200, 30)), **hdf5plugin.Blosc()),
     "enum": made_with(np.array([0, 1, 1], h5py.enum_dtype({"no": 0, "yes": 1}, "i1"))),
@@ -288,7 +290,9 @@ def test_bad_input_names_the_file_the_field_and_the_cause(tmp_path):
     c = write(write(tmp_path / "c.h5", np.zeros((3, 2), "f4"), "g/x"), 1.0, "one")
     with h5py.File(c, "a") as file:
         file["gone"] = h5py.ExternalLink("absent.h5", "x")
-        file.create_dataset("odd", (2,), "u1", compression=31999, allow_unknown_filter=True)
+        odd = file.create_dataset("odd", (4,), "u1", chunks=(2,), **UNKNOWN_FILTER)
+        odd.id.write_direct_chunk((0,), b"ab", filter_mask=1)
+        odd.id.write_direct_chunk((2,), b"cd")
     (tmp_path / "text.h5").write_text("not HDF5")
     (tmp_path / "cut.h5").write_bytes(a.read_bytes()[:-10])
     for files, fields, error, message in [

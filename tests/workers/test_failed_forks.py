@@ -193,7 +193,7 @@ def test_polars_after_the_parent_has_used_it(tmp_path):
             def __getitem__(self, index):
                 return frame.filter(pl.col("shop") == index)["sold"].sum()
         for workers in (0, 2):
-            print([batch.tolist() for batch in feedline.DataLoader(Shops(), 2, num_workers=workers)])
+            print([b.tolist() for b in feedline.DataLoader(Shops(), 2, num_workers=workers)])
     """
     output, errors = outcome_of(tmp_path, source)
     here, in_workers = output.splitlines()

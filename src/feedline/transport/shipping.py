@@ -174,13 +174,24 @@ def _explain(value: Any, error: Exception, kind: type[DatasetPickler]) -> str:
             return True
         return False
 
-    path, seen = "", {id(value)}
-    while not is_multiprocessing_object(value) and (
-        step := next((m for m in members(value) if id(m[1]) not in seen and fails(m[1])), None)
-    ):
-        is_item = isinstance(value, (dict, list, tuple))
-        path, value = path + (f"[{step[0]!r}]" if is_item else f".{step[0]}"), step[1]
-        seen.add(id(value))
+    seen = {id(value)}
+
+    def culprit(value: Any, path: str) -> tuple[Any, str] | None:
+        """None if the value fails only through a reference back to one that holds it."""
+        inner = () if is_multiprocessing_object(value) else members(value)
+        is_item, has_failing_member = isinstance(value, (dict, list, tuple)), False
+        for label, member in inner:
+            if fails(member):
+                has_failing_member = True
+                if id(member) not in seen:
+                    seen.add(id(member))
+                    if found := culprit(
+                        member, path + (f"[{label!r}]" if is_item else f".{label}")
+                    ):
+                        return found
+        return None if has_failing_member else (value, path)
+
+    value, path = culprit(value, "") or (value, "the dataset")
     return (
         f"cannot send {path.lstrip('.')} (a {type(value).__module__}.{type(value).__qualname__}) "
         f"to the workers: {error}. Create it on first use in __getitem__ or in worker_init_fn, "

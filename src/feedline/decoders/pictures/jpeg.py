@@ -5,7 +5,7 @@ import io
 import imagecodecs
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from feedline.decoders.pictures.jpeg_header import Header
@@ -38,7 +38,7 @@ class Jpeg(Picture):
 
     def __init__(self, data: bytes, name: str, intact: HashSet) -> None:
         """`intact` has a hash of each file that was once decoded to its end without a warning."""
-        self._name, self._intact = name, intact
+        self._name, self._intact, self._as_stored = name, intact, data
         self._header = header = Header(data)
         self._data, self._height_at = header.data, header.height_at
         try:
@@ -119,8 +119,11 @@ class Jpeg(Picture):
             self._refuse_damage(error)
 
     def _refuse_damage(self, warning: ValueError) -> None:
-        if self._header.is_damage(str(warning)):
+        if not self._header.is_damage(str(warning)):
+            return
+        if not ImageFile.LOAD_TRUNCATED_IMAGES:
             raise unreadable(self._name, f"it is truncated or corrupt ({warning})") from None
+        self._data = self._as_stored  # Pillow makes of it what it would for torchvision.
 
     def _decode_in_pillow(self, reduction: int) -> Pixels:
         image = self._in_pillow()

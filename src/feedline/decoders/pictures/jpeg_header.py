@@ -9,6 +9,8 @@ _HUFFMAN_MARKER = b"\xc4"
 _SCAN_MARKER = b"\xda"
 _JFIF_MARKER = b"\xe0"  # Any later one is metadata.
 _COMMENT_MARKER = 0xFE
+_END = b"\xff\xd9"
+_MOST_FINAL_ZEROS = 2  # A last block without detail is coded as zeros.
 # The restarts, and what begins a further scan.
 _MARKERS_WITHIN_IMAGE = frozenset(bytes(range(0xD0, 0xD8)) + _HUFFMAN_MARKER + _SCAN_MARKER)
 _WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
@@ -35,7 +37,7 @@ class Header:
         self.data: bytes | bytearray = data
         #: Where the markers of JFIF's segment and of all metadata stand.
         self._notes: list[int] = []
-        at, is_sequential = 2, False
+        at, is_sequential, components = 2, False, b""
         while segment := _MARKER.search(data, at):
             if segment.start() != at:  # Stray bytes, where only 0xff is allowed.
                 self._mend(at, b"\xff" * (segment.start() - at))
@@ -46,9 +48,13 @@ class Header:
             if marker == _SCAN_MARKER:
                 if is_sequential and data[at - 3 : at] != _WHOLE_SCAN:  # From Samsung's phones.
                     self._mend(at - 3, _WHOLE_SCAN)
+                # Of several scans, whole ones could be missing without a warning.
+                if is_sequential and data[segment.end() : segment.end() + 1] == components:
+                    self._close(at)
                 break
             if marker in _SEQUENTIAL_MARKERS or marker == _PROGRESSIVE_MARKER:
                 self.height_at, is_sequential = segment.end() + 1, marker in _SEQUENTIAL_MARKERS
+                components = data[segment.end() + 5 : segment.end() + 6]
             self.has_metadata |= marker > _JFIF_MARKER
         self._end = at
 
@@ -56,6 +62,12 @@ class Header:
         if not isinstance(self.data, bytearray):
             self.data = bytearray(self.data)
         self.data[at : at + len(content)] = content
+
+    def _close(self, scan_start: int) -> None:
+        """Give it an end marker, if it has none or zeros in its place. Lost pixels still show."""
+        data = self.data
+        if not data.endswith(_END) and data.find(_END, scan_start) < 0:
+            self.data = data[: len(data.rstrip(b"\0")) + _MOST_FINAL_ZEROS] + _END
 
     def without_notes(self) -> bytearray:
         """The file with JFIF's segment and all metadata turned into comments."""

@@ -7,6 +7,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
+from PIL import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 START = b"\x89PNG\r\n\x1a\n"
@@ -21,22 +22,30 @@ _PLAIN_KINDS = {b"\x08\x00\0\0\0": 1, b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4
 
 
 class Png:
-    """A file whose essential chunks are all there and unharmed, or else a `ValueError`."""
+    """A file whose essential chunks are unharmed as far as it goes, or else a `ValueError`.
+
+    If it ends early, Pillow decodes it, and raises unless every pixel is there.
+    """
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._compressed: list[memoryview] = []
-        self._has_metadata = False
+        self._has_metadata, self._is_whole = False, True
         view, at, kind = memoryview(data), len(START), b""
         while kind != b"IEND":
             kind = data[at + 4 : at + 8]
             end = at + _CHUNK_FRAME_BYTES + int.from_bytes(view[at : at + 4], "big")
-            if end > len(data):
-                raise ValueError("it is truncated")
+            if end > len(data) or not kind.isalpha():  # Zeros may stand in the place of the end.
+                if at < _HEADER_END:
+                    raise ValueError("it is truncated")
+                self._is_whole = False
+                break
             if kind[:1].islower():
                 self._has_metadata = True
             elif _checksum(view[at + 4 : end - 4]) != data[end - 4 : end]:
-                raise ValueError(f"it is corrupt (the checksum of a {kind!r} chunk is wrong)")
+                if not ImageFile.LOAD_TRUNCATED_IMAGES:
+                    raise ValueError(f"it is corrupt (the checksum of a {kind!r} chunk is wrong)")
+                self._is_whole = False
             elif kind == b"IDAT":
                 self._compressed.append(view[at + 8 : end - 4])
             at = end
@@ -53,7 +62,7 @@ class Png:
     def decode_plain(self) -> NDArray[np.uint8] | None:
         """Grey, RGB or RGBA pixels. None leaves other kinds, and any doubt, to Pillow."""
         channels = _PLAIN_KINDS.get(self._data[24:29])
-        if channels is None:
+        if channels is None or not self._is_whole:
             return None
         width, height = self.size
         try:

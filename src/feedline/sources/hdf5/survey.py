@@ -78,10 +78,10 @@ def _piece(storage: Storage, file: File, opened: h5py.File, name: str) -> Piece:
     layout = properties.get_layout()
     chunks = properties.get_chunk() + dtype.shape if layout == h5py.h5d.CHUNKED else ()
     filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
-    for number in filters:
+    for place, number in enumerate(filters):
         if not h5py.h5z.filter_avail(number):
             load_plugins()
-        if not h5py.h5z.filter_avail(number):
+        if not h5py.h5z.filter_avail(number) and _some_chunk_needs(dataset, place):
             raise OSError(
                 f"{name!r} in {file.path!r} needs HDF5 filter {number}, which h5py lacks. "
                 "`pip install hdf5plugin` adds the common ones."
@@ -98,6 +98,15 @@ def _piece(storage: Storage, file: File, opened: h5py.File, name: str) -> Piece:
         piece.chunk_table = _chunk_table(dataset, chunks, bool(filters))
         piece.filters = filters
     return piece
+
+
+def _some_chunk_needs(dataset: h5py.Dataset, place: int) -> bool:
+    """A writer skips an optional filter that it lacks, or that gains nothing, and notes that."""
+    store = dataset.id
+    if hasattr(store, "chunk_iter"):  # It stops at the first result that is not None.
+        return bool(store.chunk_iter(lambda chunk: not chunk.filter_mask >> place & 1 or None))
+    masks = (store.get_chunk_info(number).filter_mask for number in range(store.get_num_chunks()))
+    return any(not mask >> place & 1 for mask in masks)
 
 
 def _is_stored_as(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
