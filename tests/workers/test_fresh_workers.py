@@ -215,3 +215,20 @@ def test_a_queue_and_a_managers_list_serve_every_epoch():
                 list(loader)
                 assert queue.get(timeout=10) == epoch
         queue.close()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_that_start_after_their_epoch_print_nothing(tmp_path, method):
+    source = """
+        import sys, time, feedline
+        from tests.engine.support import Items
+        if __name__ == "__main__":
+            dataset = Items(512, lambda index: time.sleep(0.01) or index)
+            options = {"num_workers": "auto", "multiprocessing_context": sys.argv[1]}
+            loader = feedline.DataLoader(dataset, 8, **options)
+            for steps in (64, 64, 30, 1, 0, 64):
+                for _ in zip(range(steps), loader): pass
+    """
+    with start_script(tmp_path, source, method) as process:
+        errors = process.communicate(timeout=100)[1]
+    assert process.returncode == 0 and "Traceback" not in errors, errors

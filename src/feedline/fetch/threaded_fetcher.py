@@ -23,6 +23,7 @@ from feedline.protocol import BatchContext, Indices, active_loader
 from feedline.randomness.generators import Generators, global_handles, handles_of
 from feedline.randomness.sample_rng import seeding_new_generators
 from feedline.randomness.seeder import SEARCHES_AFTER_TASKS, Seeder
+from feedline.system import out_of_processes
 
 _SHARED_GENERATOR = (
     "the dataset drew from a generator that all threads share (torch's, NumPy's, that of `random` "
@@ -63,7 +64,14 @@ class ThreadedFetcher(MapFetcher):
         seeder.seed_sample_in_thread(seeder.sample_seed(position, key))
 
     def _submit(self, read: Any, *arguments: Any) -> Future[Any]:
-        return self._threads.submit(active_loader.call, self.batch_transform, read, *arguments)
+        try:
+            return self._threads.submit(active_loader.call, self.batch_transform, read, *arguments)
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+            refused: Future[Any] = Future()
+            refused.set_exception(RuntimeError(out_of_processes("a thread for threads=")))
+            return refused
 
     def _fetch(self, keys: list[Any], row: int, first: int) -> Any:
         self._seed_sample(first + row * self._task.stride, keys[row])

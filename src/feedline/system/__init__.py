@@ -23,4 +23,14 @@ def most_open_files() -> int:
     return limit if limit > 0 else 512
 
 
-__all__ = ["host", "most_open_files"]
+def out_of_processes(what: str) -> str:
+    """The words for a system that refuses to start `what`, a process or a thread."""
+    limit = os.sysconf("SC_CHILD_MAX") if hasattr(os, "sysconf") else -1
+    return (
+        f"cannot start {what}: the limit on processes and threads is reached. `ulimit -u` is "
+        f"{limit if limit > 0 else 'unlimited'}, and a container may have a pids limit too. Raise "
+        "the limit, or use fewer workers and threads."
+    )
+
+
+__all__ = ["host", "most_open_files", "out_of_processes"]

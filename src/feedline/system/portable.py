@@ -88,11 +88,6 @@ def threads_waiting_for_each_other(pid: int) -> list[WaitingThread]:
     return []
 
 
-def process_limit() -> str | None:
-    """In words, the limit on processes and threads that is all but reached, if one is known."""
-    return None
-
-
 def open_files() -> dict[int, str]:
     """For each descriptor of this process that may be a regular file, a path that reopens it."""
     return {file.fd: file.path for file in psutil.Process().open_files() if file.fd >= 0}

@@ -5,6 +5,7 @@
     TASK    a `Request`                        REPLY  a `Reply`; several if the task is slow
     FORGET  addresses of dropped segments      ERROR  the text of an error that ends the epoch
     EXIT    no more tasks will come            REFUSED  a library's words against being forked
+                                               UNBORN  from a template that could not fork it
 
 A message is a pickled pair of its kind and its content. Tasks for any worker go through a shared
 queue instead, each after its number, which the kernel copies straight to the taker's board.
@@ -25,7 +26,7 @@ from feedline.batch.task import Task
 from feedline.system.segment import Address
 from feedline.transport import codec
 
-SETUP, TASK, FORGET, EXIT, READY, REPLY, ERROR, REFUSED = range(8)
+SETUP, TASK, FORGET, EXIT, READY, REPLY, ERROR, REFUSED, UNBORN = range(9)
 #: How an item of a reply holds its outcomes.
 PACKED, SINGLE, PART = range(3)
 

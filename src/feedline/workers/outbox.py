@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import threading
 import time
@@ -148,7 +149,8 @@ class EarlySender:
             return
         self._awake.set()
         if self._thread.ident is None:
-            self._thread.start()
+            with contextlib.suppress(RuntimeError):  # With no room for a thread, replies are late.
+                self._thread.start()
 
     def _watch(self) -> None:
         while self._awake.wait():

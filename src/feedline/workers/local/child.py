@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing import forkserver, resource_tracker
 from typing import Any, NamedTuple
 
-from feedline.system import host
+from feedline.system import host, out_of_processes
 from feedline.system.interrupts import restoring
 from feedline.transport.channel import Channel, keep_from_children
 
@@ -86,7 +86,10 @@ class Child:
 def start_process(context: Any, main: Callable[[Link], None], link: Link) -> Any:
     """A new process of this `multiprocessing` context, which runs `main(link)`."""
     process = context.Process(target=_run, args=(main, link), daemon=True)
-    _holding_group_signals(context.get_start_method(), process.start)
+    try:
+        _holding_group_signals(context.get_start_method(), process.start)
+    except BlockingIOError as error:
+        raise BlockingIOError(error.errno, out_of_processes("a DataLoader worker")) from None
     return process
 
 

@@ -103,7 +103,8 @@ class LocalPool:
         try:
             for _ in range(count - self.size):
                 self._processes.add(count)
-        except ConnectionError:  # The template has died, and with it the epoch's dataset.
+        # The template has died, and with it the epoch's dataset. Or there is no room for another.
+        except (ConnectionError, BlockingIOError):
             self._ceiling = self.size
 
     def submit(self, task: Task, worker: int | None = None, parts: int = 1) -> None:
@@ -179,6 +180,8 @@ class LocalPool:
             elif kind == messages.READY:
                 worker.ready = True
                 self._processes.starter.prepare_next(content)
+            elif kind == messages.UNBORN:
+                worker.start_error = content
             elif kind == messages.REFUSED:
                 worker.fork_fault = f"was refused ({content})"
             else:
@@ -251,6 +254,12 @@ class LocalPool:
             self._processes.stop_forking(f"a forked worker {worker.fork_fault}")
             self._processes.add(self.size + 1)  # It gets the number that has come free.
             self._redo(lost, None if self._recovery else self._processes.all[-1])
+            return
+        if worker.start_error is not None:
+            if not (self._recovery and self.size):
+                raise worker.start_error
+            self._ceiling = self.size  # The others do its work.
+            self._redo(lost, None)
             return
         oom_kills, self._oom_kills = self._oom_kills, host.oom_kills()
         starved = exit_code == -9 and self._oom_kills > oom_kills

@@ -43,6 +43,8 @@ class Worker:
     trial: DeadlockWatch | None = None
     #: How it has failed that trial.
     fork_fault: str = ""
+    #: Why the system would not start it.
+    start_error: OSError | None = None
 
 
 class Processes:

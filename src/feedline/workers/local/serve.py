@@ -51,6 +51,12 @@ def serve(link: Link, get_recipe: Callable[[Any], Recipe], forked: bool) -> None
         time.sleep(_TO_REMOVE_FILES_S)
 
 
+def _unwind() -> None:
+    """Exit by an exception, which releases any lock that the dataset shares with others."""
+    sys.unraisablehook = lambda ignored: None  # It may land in a finaliser, which would print it.
+    sys.exit()
+
+
 class _Worker:
     """The worker's side of the protocol in `messages`."""
 
@@ -115,8 +121,7 @@ class _Worker:
         if cells[STOP]:
             return False
         self._board.write_stacks_here(setup.slot)
-        # Unwinding releases any lock that the dataset shares with other processes.
-        handle_signal(signal.SIGTERM, lambda: sys.exit() if cells[STOP] else None)
+        handle_signal(signal.SIGTERM, lambda: _unwind() if cells[STOP] else None)
         self._process_name = f"DataLoader worker process {setup.worker_id}"
         self._fetcher = start_fetcher(
             lambda: self._get_recipe(setup.source), setup.worker_id, setup.num_workers
@@ -134,7 +139,12 @@ class _Worker:
         is_on_trial, self._is_on_trial = self._is_on_trial, False
         cells[BATCH], cells[ROW], cells[TASK] = 0, NO_ROW, request.number
         if request.segment not in self._regions:
-            self._regions[request.segment] = Region(request.segment)
+            try:
+                self._regions[request.segment] = Region(request.segment)
+            except FileNotFoundError:
+                if cells[STOP]:  # The pool has ended this very moment.
+                    return True
+                raise
         region = self._regions[request.segment]
         outbox = Outbox(request, region, fetcher, self._channel, self._process_name)
         fetcher.allocate_with(outbox.allocate)

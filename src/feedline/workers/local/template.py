@@ -19,7 +19,8 @@ from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any
 
-from feedline.transport.channel import keep_from_children
+from feedline.transport.channel import Channel, keep_from_children
+from feedline.workers import messages
 from feedline.workers.local.child import Child, Link, handle_signal, start_process
 from feedline.workers.local.libraries import preload
 
@@ -116,21 +117,26 @@ def serve_forks(worker_main: Callable[[Link], None], link: Link) -> None:
                 handle_signal(signal.SIGCHLD, reap)  # Importing takes seconds.
                 preload(pickle.loads(requests.recv(length, socket.MSG_WAITALL)))
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            else:
-                process, reports = _fork(worker_main, link.trainer_pid, fds)
-                workers[process.sentinel] = process, reports
+            elif forked := _fork(worker_main, link.trainer_pid, fds):
+                workers[forked[0].sentinel] = forked
         reap()
     os._exit(0)  # Finalising an interpreter that has imported torch takes half a second.
 
 
-def _fork(main: Callable[[Link], None], trainer_pid: int, fds: list[int]) -> tuple[Any, Any]:
+def _fork(main: Callable[[Link], None], trainer_pid: int, fds: list[int]) -> tuple[Any, Any] | None:
     reports, *ends = (socket.socket(fileno=fd) for fd in fds)
     keep_from_children(reports)
-    process = start_process(multiprocessing.get_context("fork"), main, Link(trainer_pid, *ends))
-    _report(reports, process.pid)
-    for end in ends:  # Only now, so that the trainer knows the pid when it sees a death.
-        end.close()
-    return process, reports
+    try:
+        process = start_process(multiprocessing.get_context("fork"), main, Link(trainer_pid, *ends))
+        _report(reports, process.pid)
+        return process, reports
+    except BlockingIOError as error:
+        Channel(ends[0], blocking=True).post((messages.UNBORN, error))
+        reports.close()
+        return None
+    finally:
+        for end in ends:  # Only now, so that the trainer knows the pid when it sees a death.
+            end.close()
 
 
 def _report(reports: socket.socket, number: int) -> None:
