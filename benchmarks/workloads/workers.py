@@ -1,6 +1,7 @@
 """The price of workers: starting them under spawn, and the memory that each one takes."""
 
 import functools
+import time
 
 import numpy as np
 import psutil
@@ -23,6 +24,19 @@ def later_epochs(method):
     return Race(
         contenders, [Target("feedline", 20)], time_to_first_batch, epoch_contents, "s", False
     )
+
+
+def after_training_for(seconds):
+    """Outside Linux, the next epoch's workers start during this one, so its length matters."""
+
+    def second_epochs_first_batch(loader):
+        for _ in loader:
+            time.sleep(seconds / len(loader))
+        return time_to_first_batch(loader)
+
+    race = later_epochs("spawn")
+    race.measure, race.reuse = second_epochs_first_batch, False
+    return race
 
 
 class Arrays(Dataset):
@@ -106,6 +120,8 @@ def packed_list():
 WORKLOADS = {
     "spawn-later-epochs": functools.partial(later_epochs, "spawn"),
     "forkserver-later-epochs": functools.partial(later_epochs, "forkserver"),
+    "spawn-after-1-s": functools.partial(after_training_for, 1),
+    "spawn-after-20-s": functools.partial(after_training_for, 20),
     "array-one-rank": functools.partial(big_arrays, 1, 1),
     "arrays-two-ranks": functools.partial(big_arrays, 2, 2000),
     "packed-list": packed_list,

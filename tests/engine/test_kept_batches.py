@@ -135,7 +135,8 @@ def test_memory_is_flat_over_100_epochs(seed):
         for _batch in loader:
             pass
         readings.append((psutil.Process().memory_info().rss, psutil.Process().num_fds()))
-    early, late = np.max(readings[5:20], 0), np.max(readings[-15:], 0)
+    # A worker that is slow to exit keeps its descriptors until the next epoch.
+    early, late = np.min(readings[5:20], 0), np.min(readings[-15:], 0)
     assert late[0] - early[0] < 8 << 20
     assert late[1] <= early[1] + 1
 

@@ -104,7 +104,7 @@ def test_auto_reads_a_pure_source_in_process_while_that_is_fast(seconds):
         torch.cat, zip(*feedline.DataLoader(Source(seconds), 8, num_workers="auto"), strict=True)
     )
     assert indices.tolist() == list(range(400))
-    assert pids[0] == os.getpid() and (pids[-1] == os.getpid()) == (seconds == 0)
+    assert pids[0] == os.getpid() and (len(pids.unique()) == 1) == (seconds == 0)
 
 
 def test_auto_returns_from_workers_that_are_slower():
