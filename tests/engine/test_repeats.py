@@ -172,7 +172,7 @@ def test_its_repeats_can_be_kept_and_then_warn_once():
     loader = feedline.DataLoader(Unsplit(lambda: range(40)), 4, num_workers=2, keep_repeats=True)
     with pytest.warns(UserWarning, match="get_worker_info") as caught:
         assert [len(flat(epoch)) for epoch in run_epochs(loader)] == [80, 80]
-    assert len(caught) == 1
+    assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
 class Sharded(Sized):

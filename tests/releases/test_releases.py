@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,12 @@ from tests.engine.support import seed_everything
 from tests.releases import programs
 
 RECORDED = json.loads((Path(__file__).parent / "0.1.0.json").read_text())
-SEEDED = [name for name in RECORDED if name.startswith("seeded")]
+needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="needs torchvision")
+SEEDED = [
+    pytest.param(name, marks=[needs_torchvision] * ("crops" in name or "image" in name))
+    for name in RECORDED
+    if name.startswith("seeded")
+]
 
 
 def assert_gives(loader, recorded):
@@ -35,7 +41,7 @@ def test_a_seeded_state_resumes(name, tmp_path):
         assert_gives(loader, RECORDED[name][done:])
 
 
-@pytest.mark.parametrize("name", [name for name in RECORDED if name not in SEEDED])
+@pytest.mark.parametrize("name", [name for name in RECORDED if name.startswith("matching")])
 def test_a_matching_state_finishes_its_epoch(name, tmp_path):
     seed_everything(99)
     loader = programs.build(name, tmp_path)

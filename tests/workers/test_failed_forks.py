@@ -4,6 +4,7 @@ import functools
 import http.server
 import multiprocessing
 import os
+import textwrap
 import threading
 import time
 
@@ -30,6 +31,8 @@ from tests.engine.support import (
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/syscall"), reason="needs Linux")
 
 LOCK = threading.Lock()
+#: The default before Python 3.14.
+FORKS = "import multiprocessing; multiprocessing.set_start_method('fork')"
 
 
 def locked(index):
@@ -162,6 +165,7 @@ def test_what_the_script_has_set_reaches_the_clean_workers(tmp_path):
     )
     (tmp_path / "training.py").write_text(
         "import collections, feedline, reading, settings, torch\n"
+        f"{FORKS}\n"
         "print('began')\n"
         "settings.SIZE, settings.Defaults.shift = 3, 10\n"
         "reading.NAMES.append('a'), torch.set_default_dtype(torch.float64)\n"
@@ -178,8 +182,112 @@ def test_what_the_script_has_set_reaches_the_clean_workers(tmp_path):
         assert (began, in_workers) == ("began", here) and "[11.0, 11.0, 11.0]" in here
 
 
+PROJECT = {
+    "project/__init__.py": "",
+    "project/config.py": """
+        import contextvars, functools, random, threading
+        random.seed(42)
+        LOG, SIZE, CLIENT, COUNT = open("train.log", "w"), 1, None, 0
+        LOCAL, VARIABLE = threading.local(), contextvars.ContextVar("size", default=1)
+
+        @functools.lru_cache(maxsize=4)
+        def settings(name, *, kind):
+            return {"size": 1}
+
+        class Single(type):
+            known = {}
+            def __call__(cls):
+                return cls.known.setdefault(cls, super().__call__())
+
+        class Options(metaclass=Single):
+            size = 1
+
+        @functools.singledispatch
+        def size_of(value):
+            return 1
+
+        def count():
+            global COUNT
+            COUNT += 1
+    """,
+    "project/data.py": """
+        import importlib, random
+
+        class Sizes:
+            def __init__(self, pool):
+                self.pool, self.module = pool, "project.config"
+
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                from . import config
+                from .config import SIZE
+
+                self.pool.submit(config.count).result()
+                return [
+                    *(SIZE, importlib.import_module(self.module).SIZE, config.size_of("")),
+                    *(config.settings("a", kind=2)["size"], config.Options().size),
+                    *(config.LOCAL.size, config.VARIABLE.get(), config.count.size),
+                    *(config.COUNT, random.random()),
+                ]
+
+        class Connected(Sizes):
+            def __getitem__(self, index):
+                super().__getitem__(index)
+                try:
+                    return importlib.import_module(self.module).CLIENT is None
+                except Exception:
+                    return True
+    """,
+}
+TRAINING = """
+    import concurrent.futures, sqlite3, sys, feedline, torch
+    from project import config, data
+    config.SIZE = config.settings("a", kind=2)["size"] = config.Options().size = 7
+    config.LOCAL.size = config.count.size = 7
+    config.VARIABLE.set(7), config.size_of.register(str, lambda text: 7)
+    config.CLIENT = sqlite3.connect(":memory:")
+    print("began", file=config.LOG, flush=True)
+    dataset = getattr(data, sys.argv[1])(concurrent.futures.ThreadPoolExecutor(1))
+    for kind in torch.utils.data, feedline:
+        torch.manual_seed(0)
+        batches = list(kind.DataLoader(dataset, None, num_workers=2))
+        print(batches, open("train.log").read().split())
+        dataset.pool.submit(int).result()  # From now on its forks hang.
+"""
+
+
+def write_project(folder):
+    (folder / "project").mkdir()
+    for name, source in PROJECT.items():
+        (folder / name).write_text(textwrap.dedent(source))
+
+
+def test_the_users_modules_keep_their_state_and_do_not_run_again(tmp_path):
+    write_project(tmp_path)
+    output, errors = outcome_of(tmp_path, TRAINING, "Sizes")
+    theirs, ours = output.splitlines()
+    assert ours == theirs and ours.startswith("[[" + "7, " * 8) and ours.endswith("['began']")
+    assert errors.count("was deadlocked") == 1
+
+
+def test_a_global_that_cannot_be_sent_is_an_error_where_it_is_used(tmp_path):
+    write_project(tmp_path)
+    output, errors = outcome_of(tmp_path, TRAINING, "Connected")
+    assert len(output.splitlines()) == 1 and "project.config.CLIENT did not reach" in errors
+
+
+def test_a_progress_bar_hides_no_deadlock(caplog):
+    tqdm = pytest.importorskip("tqdm").tqdm
+    dataset = Items(2, lambda index: sum(locked(index)[0] for _ in tqdm([0], disable=True)))
+    with LOCK:
+        assert flat(feedline.DataLoader(dataset, num_workers=1)) == [0, 1]
+    assert len(caplog.messages) == 1
+
+
 def outcome_of(tmp_path, source, *arguments):
-    with start_script(tmp_path, source, *arguments) as process:
+    with start_script(tmp_path, FORKS + textwrap.dedent(source), *arguments) as process:
         return process.communicate(timeout=100)
 
 

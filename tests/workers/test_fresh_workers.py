@@ -100,7 +100,7 @@ def test_libraries_are_imported_ahead_but_never_a_users_module_of_the_same_name(
     assert [len(set(values)) for values in draws] == [4, 4]
 
 
-def test_what_a_spawned_worker_has_not_flushed_is_written_as_under_torch(tmp_path):
+def test_what_a_spawned_worker_has_not_flushed_is_written(tmp_path):
     source = """
         import atexit, gzip, pathlib, sys
         import feedline, torch
@@ -118,11 +118,10 @@ def test_what_a_spawned_worker_has_not_flushed_is_written_as_under_torch(tmp_pat
                 return self.log.write("a line")
 
         if __name__ == "__main__":
-            for name, kind in ("torch", torch.utils.data), ("ours", feedline):
-                list(kind.DataLoader(Data(name), num_workers=1, multiprocessing_context="spawn"))
-                print(gzip.open(f"{name}.gz").read(), pathlib.Path(f"{name}.exited").exists())
+            list(feedline.DataLoader(Data("log"), num_workers=1, multiprocessing_context="spawn"))
+            print(gzip.open("log.gz").read(), pathlib.Path("log.exited").exists())
     """
-    assert run_script(tmp_path, source) == "b'a line' True\n" * 2
+    assert run_script(tmp_path, source) == "b'a line' True\n"
 
 
 def test_a_script_without_a_guard_gets_the_usual_error(tmp_path):

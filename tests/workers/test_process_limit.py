@@ -29,6 +29,8 @@ SCRIPT = """
             print(f"`ulimit -u` is {limit}" in str(error) and "named" or error)
 
     sys.stderr = sys.stdout
+    multiprocessing.set_start_method("fork")
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     list(feedline.DataLoader(range(8), num_workers="auto", threads=2))  # It imports what it needs.
     import multiprocessing.popen_fork

@@ -1,17 +1,15 @@
 """Sends a dataset to a clean process so that it arrives as a fork would have had it.
 
-Such a process never imports the main script, which may have no guard, so the script's code goes by
-value. The user's other modules are imported afresh, and then get the trainer's present values.
+Such a process runs neither the script, which may have no guard, nor the user's other modules. All
+their code goes by value, with the trainer's present values of whatever that code names.
 """
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import io
 import pickle
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.synchronize import SemLock
@@ -24,24 +22,17 @@ from feedline.randomness.search import Search
 from feedline.system import objects, torch_private
 from feedline.system.interrupts import restoring
 from feedline.system.segment import Segment
-from feedline.transport import classes, shipping
+from feedline.transport import classes, module_copies, process_state, shipping
 
 T = TypeVar("T")
 
-_LOCK_MAKERS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 #: Libraries' settings that change samples, as a module and a name.
 _LIBRARY_SETTINGS = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
-#: Code that names one of these can reach any global.
-_INDIRECT_NAMES = frozenset(("getattr", "globals", "vars", "eval"))
-
-#: An owner, the name of one of its attributes, and the value.
-Setting = tuple[Any, str, Any]
-
-
-def _is_running(module_name: str) -> bool:
-    """Whether the module is the script, or is still being imported. Either would train again."""
-    spec = getattr(sys.modules.get(module_name), "__spec__", None)
-    return module_name in ("__main__", "__mp_main__") or getattr(spec, "_initializing", False)
+#: Code that names one of these can reach any attribute of a module that it has, or any module.
+_ANY_ATTRIBUTE = frozenset(("getattr", "globals", "vars", "eval", "__dict__"))
+_ANY_MODULE = frozenset(("import_module", "__import__", "modules"))
+#: A module's copy has these already.
+_OF_THE_IMPORT = frozenset(("__builtins__", "__loader__", "__spec__", "__path__"))
 
 
 def _has_forks_lock(value: Any) -> bool:
@@ -52,102 +43,145 @@ def _has_forks_lock(value: Any) -> bool:
     return any(map(_has_forks_lock, filter(objects.is_multiprocessing_object, inner)))
 
 
-class _Pickler(shipping.DatasetPickler):
-    last_resort = "num_workers=0"
+class _Call:
+    """Unpickles as the result of a call."""
 
-    @staticmethod
-    def can_import(definition: Any) -> bool:
-        return not _is_running(definition.__module__) and classes.is_importable(definition)
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) in _LOCK_MAKERS:  # The threads that might hold it stay behind.
-            return _LOCK_MAKERS[type(value)], ()
-        if objects.is_multiprocessing_object(value) and _has_forks_lock(value):
-            raise pickle.PicklingError(
-                'only forks can share it, unless multiprocessing.get_context("spawn") has made it'
-            )
-        return super().reducer_override(value)
-
-
-def _is_left_to_the_import(value: Any) -> bool:
-    """Whether it is a library's object that cannot be sent, such as a client or a thread pool."""
-    kind = type(value)
-    is_data = issubclass(kind, objects.CONTAINERS) or not objects.is_library(kind.__module__)
-    if is_data or objects.is_multiprocessing_object(value):
-        return False
-    try:
-        _Pickler(io.BytesIO(), []).dump(value)
-    except Exception:
-        return True
-    return False
-
-
-def _users_settings(search: Search) -> Iterator[Setting]:
-    """The globals, class attributes and defaults that the user's imported code can read."""
-    homes = [sys.modules.get(f.__globals__.get("__name__", "")) for f in search.functions]
-    modules = [one for one in dict.fromkeys([*homes, *search.modules]) if one is not None]
-    owners: list[Any] = [module for module in modules if not _is_running(module.__name__)]
-    owners += [
-        holder
-        for holder, _ in search.holders
-        if type(holder) in (type, abc.ABCMeta)
-        and not objects.is_library(holder.__module__)
-        and _Pickler.can_import(holder)
-    ]
-    for owner in owners:
-        for name, value in vars(owner).items():
-            is_named = name in search.names or search.names & _INDIRECT_NAMES
-            is_descriptor = (
-                hasattr(type(value), "__get__") and type(value) is not types.FunctionType
-            )
-            if is_named and not (
-                name[:2] == "__" or is_descriptor or _is_left_to_the_import(value)
-            ):
-                yield owner, name, value
-    for function in filter(_Pickler.can_import, search.functions):
-        yield function, "__defaults__", function.__defaults__
-        yield function, "__kwdefaults__", function.__kwdefaults__
-
-
-class _WithSettings:
-    """Unpickles as the recipe, after making the settings.
-
-    Its `__dict__` has all that is sent, under the names that an error should give.
-    """
-
-    __slots__ = ("__dict__", "_reduction")
-
-    def __init__(self, recipe: Any) -> None:
-        search = Search((recipe.dataset, recipe.collate_fn, recipe.worker_init_fn))
-        settings = list(_users_settings(search))
-        for module, name in _LIBRARY_SETTINGS:
-            if module in sys.modules:
-                settings.append((sys.modules[module], name, getattr(sys.modules[module], name)))
-        vars(self).update(vars(recipe), **{f"{o.__name__}.{n}": value for o, n, value in settings})
-        of_torch = torch.get_default_dtype(), dict(torch_private.collate_fn_map)
-        self._reduction = _arrive, (recipe, settings, *of_torch)
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduction = function, arguments
 
     def __reduce__(self) -> Any:
         return self._reduction
 
 
-def _arrive(recipe: Any, settings: list[Setting], dtype: torch.dtype, collate_fns: Any) -> Any:
-    for setting in settings:
-        setattr(*setting)
+class _Pickler(shipping.DatasetPickler):
+    """It notes what the code that it sends could reach in the user's modules."""
+
+    last_resort = "num_workers=0"
+
+    def __init__(self, file: io.BytesIO, pieces: list[memoryview]) -> None:
+        super().__init__(file, pieces)
+        self._by_value = cloudpickle.list_registry_pickle_by_value()
+        #: The names in that code, and the modules that it is defined in or holds.
+        self.names: set[str] = set()
+        self.modules: set[str] = set()
+
+    def can_import(self, definition: Any) -> bool:
+        home = definition.__module__
+        is_users = home in module_copies.SCRIPT_NAMES or home in self._by_value
+        return not is_users and classes.is_importable(definition)
+
+    def _is_copied(self, module: Any) -> bool:
+        return isinstance(module, types.ModuleType) and module.__name__ in self._by_value
+
+    def reducer_override(self, value: Any) -> Any:
+        if reducer := process_state.REDUCERS.get(type(value)):
+            return reducer(value)
+        if objects.is_multiprocessing_object(value) and _has_forks_lock(value):
+            raise pickle.PicklingError(
+                'only forks can share it, unless multiprocessing.get_context("spawn") has made it'
+            )
+        if self._is_copied(value):
+            self.modules.add(value.__name__)
+            return module_copies.module_named, (value.__name__,)
+        if isinstance(value, types.CodeType):
+            self.names.update(part for name in value.co_names for part in name.split("."))
+        elif isinstance(value, (type, types.FunctionType)) and not self.can_import(value):
+            self._note_definition(value)
+        return super().reducer_override(value)
+
+    def _note_definition(self, definition: Any) -> None:
+        self.names.add(definition.__name__)
+        self.modules.add(definition.__module__)
+        namespace = getattr(definition, "__globals__", {})
+        home = sys.modules.get(namespace.get("__name__", ""))
+        if self._is_copied(home) and vars(home) is namespace:
+            # Or cloudpickle gives the function globals that are not its module's.
+            shared = _Call(module_copies.globals_of, namespace["__name__"])
+            self.globals_ref.setdefault(id(namespace), shared)
+
+
+class _Reach:
+    """Finds the globals of the user's modules that a recipe's code can read, and that can be sent.
+
+    To use any other in the clean process is an error that names it.
+    """
+
+    def __init__(self, recipe: Any, modules: dict[str, types.ModuleType]) -> None:
+        self._names, self._held = set[str](), set[str]()
+        self._pickler = _Pickler(io.BytesIO(), [])
+        self.globals: dict[tuple[str, str], Any] = {}
+        tried: set[tuple[str, str]] = set()
+        self._can_send(recipe)
+        while wanted := sorted(set(self._wanted(modules)) - tried):
+            tried.update(wanted)
+            for module, name in wanted:
+                if self._can_send(value := vars(modules[module])[name]):
+                    self.globals[module, name] = value
+
+    def _can_send(self, value: Any) -> bool:
+        try:
+            self._pickler.dump(value)
+        except Exception:
+            self._pickler = _Pickler(io.BytesIO(), [])  # It took half-sent objects for sent.
+            return False
+        self._names |= self._pickler.names
+        self._held |= self._pickler.modules
+        return True
+
+    def _wanted(self, modules: dict[str, types.ModuleType]) -> Iterator[tuple[str, str]]:
+        names = self._names
+        for path, module in modules.items():
+            may_be_imported = names & _ANY_MODULE or path.rpartition(".")[2] in names
+            is_open = path in self._held and names & _ANY_ATTRIBUTE
+            if may_be_imported or any(f"{held}.".startswith(f"{path}.") for held in self._held):
+                for name, value in vars(module).items():
+                    is_named = name in names or name in ("__getattr__", "__all__")
+                    is_own = not (name.startswith("__") or isinstance(value, types.ModuleType))
+                    if name not in _OF_THE_IMPORT and (is_named or (is_open and is_own)):
+                        yield path, name
+
+
+class _WithSettings:
+    """Unpickles as the recipe, after making the modules and the settings.
+
+    Its `__dict__` has all that must be sent, under the names that an error should give.
+    """
+
+    __slots__ = ("__dict__", "_calls")
+
+    def __init__(self, recipe: Any, modules: dict[str, types.ModuleType]) -> None:
+        vars(self).update(vars(recipe))
+        settings = _Reach(recipe, modules).globals
+        for module, name in _LIBRARY_SETTINGS:
+            if module in sys.modules:
+                settings[module, name] = getattr(sys.modules[module], name)
+        self._calls = [
+            _Call(module_copies.create, list(map(module_copies.outline_of, modules.values()))),
+            *(
+                _Call(setattr, sys.modules[home], name, one)
+                for (home, name), one in settings.items()
+            ),
+            _Call(_set_torchs, torch.get_default_dtype(), dict(torch_private.collate_fn_map)),
+            recipe,
+        ]
+
+    def __reduce__(self) -> Any:
+        return list.pop, (self._calls,)
+
+
+def _set_torchs(dtype: torch.dtype, collate_fns: Any) -> None:
     torch.set_default_dtype(dtype)
     torch_private.collate_fn_map.update(collate_fns)
-    return recipe
 
 
 def store(recipe: Any) -> tuple[Segment, shipping.Shipment, list[Any]]:
     """As `shipping.store`."""
+    modules = module_copies.users_modules()
     with contextlib.ExitStack() as stack:
-        others = set(sys.modules) - {"__main__", "__mp_main__"}
-        for name in others - cloudpickle.list_registry_pickle_by_value():
-            if _is_running(name) and not objects.is_library(name):
-                cloudpickle.register_pickle_by_value(sys.modules[name])
-                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        return shipping.store(_WithSettings(recipe), _Pickler)
+        for name in modules.keys() - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, modules[name])
+        return shipping.store(_WithSettings(recipe, modules), _Pickler)
 
 
 class Snapshot:

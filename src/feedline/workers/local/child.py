@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from feedline.system import host, out_of_processes
@@ -73,8 +74,10 @@ class Child:
         self.kill()
         self.process.join(_REAP_S)
         code: int | None = self.process.exitcode
-        with contextlib.suppress(ValueError):  # Stuck in the kernel. `multiprocessing` reaps it.
+        # Dropping a `Process` frees it too. Closing one can break another thread's `start()`.
+        if not isinstance(self.process, BaseProcess):
             self.process.close()
+        del self.process
         self._disconnect()
         return code
 

@@ -18,6 +18,8 @@ _STILL_FOR_S = 1.0
 _REFUSAL = re.compile(r"^\S.*\bfork[- ]?(un)?safe.*", re.IGNORECASE | re.MULTILINE)
 # fsspec waits for its event loop's thread a second at a time, for ever.
 _WAIT_IN_FSSPEC = re.compile(r'(threading\.py", line \d+ in wait\n.*)+fsspec.asyn\.py.* in sync')
+# tqdm's monitor wakes now and then, but never releases anyone.
+_PROGRESS_MONITOR = re.compile(r"tqdm._monitor\.py.* in run")
 
 
 def refusal_among(errors: Iterable[str]) -> str | None:
@@ -34,7 +36,7 @@ class DeadlockWatch:
     def __init__(self) -> None:
         self._threads: list[WaitingThread] = []
         self._since = time.monotonic()
-        self._has_asked_for_stack = False
+        self._stack: str | None = None
 
     def is_deadlocked(self, pid: int, get_stack: Callable[[], str]) -> bool:
         """Call it a few times a second."""
@@ -45,7 +47,8 @@ class DeadlockWatch:
             self._since = now
         if now - self._since < _STILL_FOR_S:
             return False
-        if is_alone_and_polling and not self._has_asked_for_stack:
-            self._has_asked_for_stack = True
-            return bool(_WAIT_IN_FSSPEC.search(get_stack()))
-        return not any(thread.has_timeout for thread in threads)
+        timed_waits = sum(thread.has_timeout for thread in threads)
+        if timed_waits and self._stack is None:
+            self._stack = get_stack()
+            return is_alone_and_polling and bool(_WAIT_IN_FSSPEC.search(self._stack))
+        return timed_waits <= len(_PROGRESS_MONITOR.findall(self._stack or ""))
