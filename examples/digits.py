@@ -1,39 +1,47 @@
-"""Train one network twice on scikit-learn's digits: with torch's loader, then with Feedline's."""
+"""Train one network twice on torchvision's `MNIST`: with torch's loader, then with Feedline's.
 
+To need no download, the dataset's files are written from the digits that scikit-learn ships.
+"""
+
+import tempfile
 import time
+from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torchvision import datasets, transforms
 
 import feedline
 
 EPOCHS = 15
 
 
-class NoisyDigits(torch.utils.data.Dataset):
-    def __init__(self):
-        pixels, self.labels = load_digits(return_X_y=True)
-        self.pixels = torch.tensor(pixels / 16, dtype=torch.float32)
-
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, index):
-        return self.pixels[index] + 0.05 * torch.randn(64), self.labels[index]
+def write_as_mnist(root):
+    """An IDX file has the number of axes, their sizes, and then the bytes."""
+    digits = load_digits()
+    (folder := Path(root, "MNIST", "raw")).mkdir(parents=True)
+    for name, values in ("images-idx3", 15 * digits.images), ("labels-idx1", digits.target):
+        header = np.array([0x800 + values.ndim, *values.shape], ">i4").tobytes()
+        for split in "train", "t10k":
+            (folder / f"{split}-{name}-ubyte").write_bytes(header + values.astype("u1").tobytes())
 
 
 def train(loader_class, dataset):
     torch.manual_seed(0)
-    loader = loader_class(dataset, batch_size=16, shuffle=True, num_workers=2)
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loader = loader_class(dataset, batch_size=64, shuffle=True)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(16 * 4 * 4, 10)),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     losses = []
     start = time.perf_counter()
     for _ in range(EPOCHS):
-        for pixels, labels in loader:
+        for pictures, labels in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(pixels), labels)
+            loss = nn.functional.cross_entropy(model(pictures), labels)
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
@@ -42,7 +50,16 @@ def train(loader_class, dataset):
 
 def main():
     torch.set_num_threads(1)
-    dataset = NoisyDigits()
+    augment = transforms.Compose(
+        [
+            transforms.RandomCrop(8, padding=1),
+            transforms.ToTensor(),
+            transforms.Normalize([0.29], [0.35]),
+        ]
+    )
+    with tempfile.TemporaryDirectory() as root:
+        write_as_mnist(root)
+        dataset = datasets.MNIST(root, transform=augment)
     theirs, their_time = train(torch.utils.data.DataLoader, dataset)
     ours, our_time = train(feedline.DataLoader, dataset)
     print(f"{'step':>6}{'torch':>14}{'feedline':>14}")

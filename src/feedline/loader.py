@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from feedline.engine.assembly import read_path
 from feedline.engine.driver import Driver
 from feedline.engine.engine import Engine
 from feedline.engine.epochs import Epochs
@@ -169,6 +170,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.num_workers:
             self.check_worker_number_rationality()
         return LoaderIterator(self._engine, self, _config_of)
+
+    def __repr__(self) -> str:
+        if "_engine" not in vars(self):  # A subclass may print itself before it is built.
+            return super().__repr__()
+        config = _config_of(self)
+        workers = '"auto"' if config.options.auto else config.workers
+        return (
+            f"<{type(self).__name__} of {type(self.dataset).__name__}, "
+            f"batch_size={self.batch_size}, num_workers={workers}, {read_path(config)}>"
+        )
 
     def __len__(self) -> int:
         return sharded_length(_config_of(self)) if self._options.shard else super().__len__()

@@ -120,6 +120,11 @@ class BatchSource(Dataset[Any]):
         """If not, `num_workers="auto"` reads it in the training process while that is fastest."""
         return not self.pure
 
+    @property
+    def obstacles(self) -> list[str]:
+        """What keeps `read_batch` from doing all the work, in words for `loader.stats`."""
+        return []
+
     def prefetch(self, indices: Indices) -> None:
         """A hint: this process reads these indices next, in this order. It must not block."""
 

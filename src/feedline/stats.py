@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from feedline.batch.result import Cost, Skipped
 from feedline.batch.task import describe
 from feedline.reporting.advice import change_to_try
 from feedline.reporting.display import counted, format_rate, format_seconds, logger, printable
 from feedline.reporting.sizes import format_bytes
-from feedline.system import gpu_idle
+from feedline.system import gpu_idle, imitations
 
 _SPANS_KEPT = 4096
 _DECISIONS_KEPT = 100
@@ -50,6 +50,22 @@ class SlowSample(NamedTuple):
     seconds: float
 
 
+class ReadPath(NamedTuple):
+    """How a dataset is read, and what stands in the way of reading each batch at once."""
+
+    name: Literal["fast", "partly fast", "plain"]
+    obstacles: tuple[str, ...] = ()
+
+    @property
+    def is_fast(self) -> bool:
+        return self.name == "fast"
+
+    def __str__(self) -> str:
+        return printable(
+            f"{self.name} path" + ": " * bool(self.obstacles) + "; ".join(self.obstacles)
+        )
+
+
 class _Reading(NamedTuple):
     """The totals at one checkup. The hint compares two that are a window apart."""
 
@@ -78,6 +94,8 @@ class Stats:
         self.workers = 0
         #: Whether the tuner chooses the number of workers.
         self.auto = False
+        #: As it was foreseen when the latest epoch began.
+        self.planned_path: ReadPath | None = None
         self.observer: Observer | None = None
         self.batches = 0
         #: The time inside `iter()` and `next()`, and from each `iter()` to its latest batch.
@@ -108,6 +126,17 @@ class Stats:
         if seconds is not None:
             self.epochs += 1
             self.start_s += seconds
+
+    @property
+    def path(self) -> ReadPath | None:
+        """How the dataset has been read. None before the first epoch."""
+        planned = self.planned_path
+        if planned is None or planned.name == "plain":
+            return planned
+        found = list(map(imitations.describe_failure, sorted(imitations.failed)))
+        if count := self.cost.unusual_batches:
+            found.append(f"it was left for single samples {counted(count, 'time')}")
+        return ReadPath("partly fast", (*planned.obstacles, *found)) if found else planned
 
     @property
     def wait_fraction(self) -> float:
@@ -189,6 +218,9 @@ class Stats:
         stages = {"fetch": cost.fetch_s, "collate": cost.collate_s, "transfer": cost.transfer_s}
         times = [f"{stage} {format_seconds(seconds)}" for stage, seconds in stages.items()]
         rows.append(("loading", ", ".join(times)))
+        if (path := self.path) is not None:
+            rows.append(("path", path.name))
+            rows += [("obstacle", obstacle) for obstacle in path.obstacles]
         if (use := self.worker_use) is not None:
             rows.append(("worker use", f"{use:.0%}"))
             rows.append(("in flight", f"{format_bytes(self.peak_bytes_in_flight)} at most"))

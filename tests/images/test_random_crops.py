@@ -14,6 +14,9 @@ from torchvision.transforms import v2
 import feedline
 from benchmarks.photographs import photograph, photographs
 from feedline.decoders.pictures import geometry
+from feedline.decoders.pictures.conversion import PILLOW
+from feedline.decoders.pictures.draws import QuickDraws
+from feedline.decoders.pictures.transforms import recognise
 from tests.images.support import both, coordinates, difference, seeded, training, write
 
 DRAWS = 2000
@@ -40,9 +43,9 @@ def assert_same_distribution(ours, theirs):
 )
 def test_resized_crops_are_distributed_as_torchvisions(size, options):
     transform = v1.RandomResizedCrop(8, **options)
-    step = geometry.recognise(transform, Image.Image, scaled=False, has_masks=False)
-    draw = np.random.default_rng(0).random
-    ours = [step.choose(*size, draw) for _ in range(2 * DRAWS)]
+    step = recognise(transform, PILLOW)
+    draws = QuickDraws(np.random.default_rng(0).random)
+    ours = [step.choose(*size, draws) for _ in range(2 * DRAWS)]
     torch.manual_seed(0)
     image = Image.new("RGB", size)
     theirs = [transform.get_params(image, transform.scale, transform.ratio) for _ in ours]

@@ -70,8 +70,9 @@ FUSED = {
 def test_fused_pipelines_match_without_calling_torchvision(root, name, monkeypatch):
     ours, theirs = both(root, v1.Compose(FUSED[name]))
     expected = theirs[1][0]
-    for transform in FUSED[name]:
-        monkeypatch.setattr(type(transform), "__call__", None)
+    assert not ours.obstacles
+    monkeypatch.setattr(torch.nn.Module, "__call__", None)
+    monkeypatch.setattr(v1.functional, "to_tensor", None)
     # Filters that overshoot are clipped after each pass, and Pillow's come in the other order.
     levels = 8 if name in ("bicubic", "lanczos") else 2 * ("Resize" in repr(FUSED[name]))
     assert_same(ours[1][0], expected, levels)

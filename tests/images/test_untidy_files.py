@@ -54,9 +54,10 @@ UNTIDY = {
     "padded.jpg": lambda: ending_in(JPEG, bytes(500)),
     "zeros_for_an_end.jpg": lambda: JPEG[:-2] + bytes(4096),
     "grey_in_colour_with_zeros.jpg": lambda: (
-        encoded(PHOTO.convert("L").convert("RGB"))[:-2] + bytes(9)
+        encoded(PHOTO.convert("L").convert("RGB"))[:-2] + bytes(12)
     ),
     "no_end.png": lambda: PNG[:-12],
+    "zeros_for_a_last_checksum.png": lambda: PNG[:-4] + bytes(4),
     "half_an_end.png": lambda: PNG[:-5],
     "zeros_for_an_end.png": lambda: UNTIDY["palette.png"]()[:-12] + bytes(100),
     "stray_bytes.jpg": lambda: ending_in(JPEG, b"abcdefghijkl"),
@@ -165,6 +166,7 @@ DAMAGED = {
     "longer restart interval": lambda: UNTIDY["restarts.jpg"]().replace(
         b"\xff\xd3", bytes(range(200)) + b"\xff\xd3"
     ),
+    "last bytes zeroed": lambda: JPEG[:-4] + bytes(4),
     "zeroed end": lambda: JPEG[:-9000] + bytes(9000),
     "zeroed and closed": lambda: JPEG[:-9000] + bytes(90_000) + JPEG[-2:],
     "zeroed middle": lambda: overwritten(JPEG, bytes(4096)),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import default_collate
 
 from feedline.batch.task import describe
 from feedline.system import torch_private
@@ -86,6 +87,10 @@ def default_collate_is_stock() -> bool:
         for added in list(torch_private.collate_fn_map)[7:]
         for kind in handled
     )
+
+
+def is_default_collation(collate_fn: Any) -> bool:
+    return collate_fn is default_collate and default_collate_is_stock()
 
 
 class _Column:

@@ -45,6 +45,9 @@ class Cost:
     runnable_s: float = 0  # Ready to run, but waiting for a core.
     bytes: int = 0
     worker_bytes: int = 0
+    #: Batches, or parts of them, that a fast path left to be read sample by sample.
+    unusual_batches: int = 0
+    failed_imitations: tuple[str, ...] = ()
     #: A heap of (seconds, description of the key).
     slowest: list[tuple[float, str]] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -62,7 +65,7 @@ class Cost:
             heapq.heapreplace(self.slowest, (seconds, describe(key)))
 
     def add(self, other: Cost) -> None:
-        """Sum everything but `skipped` and `log_lines`, which count where they are reported."""
+        """Sum the figures. The reports count where they arrive."""
         self.batches += other.batches
         self.samples += other.samples
         self.fetch_s += other.fetch_s
@@ -71,6 +74,7 @@ class Cost:
         self.cpu_s += other.cpu_s
         self.runnable_s += other.runnable_s
         self.bytes += other.bytes
+        self.unusual_batches += other.unusual_batches
         self.worker_bytes = max(self.worker_bytes, other.worker_bytes)
         if other.slowest:
             self.slowest = sorted(self.slowest + other.slowest)[-SLOWEST_KEPT:]

@@ -15,7 +15,7 @@ from feedline.engine.session import Backends, Session
 from feedline.engine.tally import Tally
 from feedline.engine.turns import OneReplica, Turns
 from feedline.engine.window import Inbox, Window
-from feedline.fetch.fast_paths import FastPaths, fast_paths_of
+from feedline.fetch.fast_paths import FastPaths, fast_paths_of, find_shortcuts
 from feedline.fetch.recipe import Recipe
 from feedline.fetch.startup import make_fetcher
 from feedline.options import Config
@@ -26,6 +26,7 @@ from feedline.plan.set_epoch.caller import SetEpochCaller
 from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.reporting.sizes import parse_bytes
 from feedline.sources.containers import has_rows_on_a_device
+from feedline.stats import ReadPath
 from feedline.tuning.monitor import default_memory_limit
 from feedline.tuning.placement import Trial
 from feedline.workers.pool import Pool
@@ -68,6 +69,16 @@ def without_impossible_workers(config: Config) -> Config:
     return config
 
 
+def read_path(config: Config) -> ReadPath:
+    """How the next epoch would read the dataset."""
+    if config.needs_torch_iterator:
+        return ReadPath("plain", ("the loader runs on torch's own iterator",))
+    if config.is_stream:
+        return ReadPath("plain", ("a stream gives one sample at a time",))
+    threads = config.options.threads
+    return find_shortcuts(config.dataset, config.collate_fn, config.batched, threads).path
+
+
 def _recipe(config: Config, mode: Mode, cursor: Cursor, caller: SetEpochCaller) -> Recipe:
     # Kept workers have copies of the dataset, on which later epochs' calls must be repeated.
     replays = cursor.keeps_workers and (cursor.is_resumable or mode.counts_epochs)
@@ -106,6 +117,7 @@ def assemble_session(
     parts = _Parts(config, mode, recipe, resources, fast_paths, for_epochs, cursor.keeps_workers)
     tally = Tally(resources.stats, resources.log_once)
     tally.record_mode(mode.name, config.options.auto)
+    tally.record_path(read_path(config) if fast_paths is None else fast_paths.path)
     session = Session(
         recipe,
         _backends(parts, tally),

@@ -7,8 +7,8 @@ from time import perf_counter
 
 from feedline.batch.result import Cost
 from feedline.batch.task import describe
-from feedline.stats import TRAINER, Decision, Span, Stats
-from feedline.system import torch_private
+from feedline.stats import TRAINER, Decision, ReadPath, Span, Stats
+from feedline.system import imitations, torch_private
 
 # Fewer failures than this may be one bad folder at the start of an unshuffled epoch.
 _CONVINCING_FAILURES = 1000
@@ -43,6 +43,9 @@ class Tally:
     def record_mode(self, name: str, auto: bool) -> None:
         self._stats.mode, self._stats.auto = name, auto
 
+    def record_path(self, path: ReadPath) -> None:
+        self._stats.planned_path = path
+
     def record_workers(self, count: int) -> None:
         self._stats.workers = count
 
@@ -60,6 +63,7 @@ class Tally:
         self._stats.cost.add(cost)
         if span is not None:
             self._stats.spans.append(span)
+        imitations.failed.update(cost.failed_imitations)
         for text in cost.log_lines:
             self._log_once(text)
         if epoch != self._epoch:

@@ -21,6 +21,7 @@ from feedline.fetch.substitutes import candidates
 from feedline.plan import user_state
 from feedline.protocol import BatchContext, Indices, active_loader
 from feedline.sources.containers import checked_indices, without_subsets
+from feedline.system import imitations
 
 # For faster samples, timing and placing each one would cost more than a few percent.
 _TIMED_SAMPLE_S = 30e-6
@@ -135,6 +136,7 @@ class MapFetcher(RecipeFetcher):
             return
         self._load_batches(batches, sink)
         self.cost.log_lines += self.recipe.seeder.take_log_lines()
+        self.cost.failed_imitations = tuple(imitations.failed)
         if self.in_worker and self.recipe.reports_state:
             states = list(map(user_state.as_it_is, self._stateful_parts))
             self.notes.append((self.worker_id, states))
@@ -170,12 +172,11 @@ class MapFetcher(RecipeFetcher):
         cost.batches += 1
         start = perf_counter()
         try:
-            if self._read_batch is not None and type(keys) is np.ndarray:
-                raw = self._read_batch(keys, _Context(self, keys))
-                if raw is not None:
-                    cost.samples += len(keys)
-                    cost.fetch_s += perf_counter() - start
-                    return self._finish_raw(raw, keys)
+            if type(keys) is np.ndarray and (whole := self._read_at_once(keys)) is not None:
+                cost.samples += len(keys)
+                cost.fetch_s += perf_counter() - start
+                return self._finish_raw(whole, keys) if self.default_collation else whole
+            cost.unusual_batches += self.fast_paths.path.is_fast
             if self.recipe.batched:
                 samples = self._read_samples(keys)
                 count = len(keys) if hasattr(keys, "__len__") else 1
@@ -193,6 +194,12 @@ class MapFetcher(RecipeFetcher):
         outcome = self.collate(samples, keys)
         cost.collate_s += perf_counter() - fetched
         return outcome
+
+    def _read_at_once(self, indices: Indices) -> Any:
+        if self._read_batch is not None:
+            return self._read_batch(indices, _Context(self, indices))
+        read_collated = self.fast_paths.read_collated
+        return read_collated and read_collated(indices)
 
     def read_raw(self, indices: Indices) -> Any:
         """A pure source's raw batch, or None."""

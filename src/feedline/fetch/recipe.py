@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
-from feedline.batch.collate import default_collate_is_stock
+from feedline.batch.collate import is_default_collation
 from feedline.plan import user_state
 from feedline.plan.set_epoch.target import SetEpochReplayer
 from feedline.randomness.seeder import Seeder
@@ -49,4 +49,4 @@ class Recipe:
 
     @property
     def collates_by_default(self) -> bool:
-        return self.batched and self.collate_fn is default_collate and default_collate_is_stock()
+        return self.batched and is_default_collation(self.collate_fn)

@@ -22,7 +22,7 @@ from feedline.system.interrupts import restoring
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_OPENCV_SALT = -4
+_TORCH_SALT, _OPENCV_SALT = -1, -4
 OPENCV_DRAWS = frozenset(("randu", "randn", "randShuffle", "kmeans", "grabCut", "theRNG"))
 T = TypeVar("T")
 _Word = TypeVar("_Word", int, NDArray[np.uint64])
@@ -196,6 +196,12 @@ def salted(key: int, salt: int) -> int:
     return key * (mix(salt) | 1) & _MASK_64
 
 
+def torch_seeds(keys: NDArray[np.uint64]) -> list[int]:
+    """What torch's global generator is seeded with, for samples that have these seeds."""
+    seeds: list[int] = (keys * np.uint64(salted(1, _TORCH_SALT))).tolist()
+    return seeds
+
+
 def seed_opencv(opencv: Any, key: int) -> None:
     """It has a generator for each thread, whose state cannot be read."""
     opencv.setRNGSeed(salted(key, _OPENCV_SALT) >> 33)
@@ -238,7 +244,7 @@ def global_handles() -> list[Handle]:
 @functools.lru_cache(maxsize=1)
 def _global_handles(numpy_bits: object) -> list[Handle]:
     return [
-        torch_handle(torch.default_generator)._replace(salt=-1),
+        torch_handle(torch.default_generator)._replace(salt=_TORCH_SALT),
         _legacy_numpy_handle(np.random.mtrand._rand)._replace(salt=-2),
         _python_handle(random)._replace(salt=-3),
     ]

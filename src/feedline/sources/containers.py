@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, TensorDataset
 
-from feedline.batch.collate import LARGE_BYTES, NUMPY_DTYPES, concatenate, is_plain, map_columns
+from feedline.batch.collate import concatenate, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
-
-_address_of = torch.Tensor.data_ptr
+from feedline.sources import stock
+from feedline.system.imitations import Obstacle
 
 
 class Selection(NamedTuple):
@@ -58,18 +58,24 @@ class Node(BatchSource):
         """Our sources say whether their storage is slow, which saves sorting indices for them."""
         return any(getattr(source, "_wants_prefetch", True) for source in self._inner)
 
-    def source(self) -> BatchSource | None:
-        """What reads the dataset in batches, if it has shortcuts that no override hides."""
-        if not isinstance(self.dataset, BatchSource):
-            return None
-        kind = type(self.dataset)
-        return None if _overrides(kind, "__getitem__", "__getitems__") else self.dataset
+    @property
+    def obstacles(self) -> list[str]:
+        return [text for source in self._inner for text in source.obstacles]
 
-    def _find_inner(self) -> bool:
-        """Returns whether every member has a source."""
-        self._inner = [found for node in self.members if (found := node.source()) is not None]
+    def source(self, imitate: bool) -> BatchSource:
+        """What reads the dataset in batches. Raises `Obstacle` if it has no usable shortcuts.
+
+        With `imitate`, the datasets of torchvision and Hugging Face have some too.
+        """
+        if not isinstance(self.dataset, BatchSource):
+            return stock.source_of(self.dataset, imitate)
+        if _overrides(kind := type(self.dataset), "__getitem__", "__getitems__"):
+            raise Obstacle(f"{kind.__name__} overrides how samples are read")
+        return self.dataset
+
+    def _find_inner(self, imitate: bool) -> None:
+        self._inner = [node.source(imitate) for node in self.members]
         self._pure = all(source.pure for source in self._inner)
-        return len(self._inner) == len(self.members)
 
     def suppliers(self) -> list[Any]:
         """The datasets whose samples this one passes on as they are; or itself."""
@@ -87,47 +93,6 @@ class Node(BatchSource):
         return bool(getattr(self.dataset, "__getitems__", None))
 
 
-class _Tensors(Node):
-    """A `TensorDataset`: a leaf that we read in batches although it is torch's."""
-
-    #: The tensors, their addresses, and each one's NumPy view and row size (or itself and 0).
-    _known: tuple[Any, list[int], list[tuple[Any, int]]] = (None, [], [])
-
-    def source(self) -> BatchSource | None:
-        usable = type(self.dataset.tensors) is tuple and all(
-            type(tensor) is torch.Tensor
-            and tensor.layout is torch.strided
-            and not (tensor.is_nested or tensor.is_quantized)
-            and len(tensor) == len(self.dataset)
-            for tensor in self.dataset.tensors
-        )
-        return self if usable else None
-
-    def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        tensors, (known, addresses, columns) = self.dataset.tensors, self._known
-        # `share_memory_()` and `.data =` move a tensor, and free the memory behind our arrays.
-        if list(map(_address_of, tensors)) != addresses or tensors is not known:
-            columns = list(map(_viewed, tensors))
-            self._known = tensors, list(map(_address_of, tensors)), columns
-        count, batch = len(indices), []
-        for column, row_bytes in columns:
-            if not row_bytes:
-                batch.append(column.index_select(0, torch.tensor(indices, device=column.device)))
-            elif row_bytes * count < LARGE_BYTES:
-                batch.append(column.take(indices, 0))
-            else:
-                out = context.empty((count, *column.shape[1:]), column.dtype)
-                batch.append(column.take(indices, 0, out, "clip"))  # "raise" would buffer.
-        return batch
-
-
-def _viewed(tensor: torch.Tensor) -> tuple[Any, int]:
-    if is_plain(tensor) and tensor.dtype in NUMPY_DTYPES and tensor.is_contiguous():
-        # `.numpy()` would forbid resizing the user's tensor for ever.
-        return np.from_dlpack(tensor), max(1, tensor.nbytes // len(tensor))
-    return tensor, 0
-
-
 # Converting `random_split`'s list takes longer than an epoch; comparing it with a copy does not.
 _converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.WeakKeyDictionary()
 
@@ -135,18 +100,16 @@ _converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.
 class _Subset(Node):
     """Some samples of one member."""
 
-    def source(self) -> BatchSource | None:
+    def source(self, imitate: bool) -> BatchSource:
         subset, keys = self.dataset, self.dataset.indices
-        if (
-            type(keys) not in (list, range, tuple, np.ndarray, torch.Tensor)
-            or not self._find_inner()
-        ):
-            return None
+        if type(keys) not in (list, range, tuple, np.ndarray, torch.Tensor):
+            raise Obstacle(f"the Subset's indices are a {type(keys).__name__}")
+        self._find_inner(imitate)
         [self._source] = self._inner
         known = type(keys) is list and subset in _converted and _converted[subset][0] == keys
         indices = checked_indices(_converted[subset][1] if known else keys, len(self._source))
         if indices is None or indices.ndim != 1:
-            return None
+            raise Obstacle("the Subset's indices are not plain positions in its dataset")
         if type(keys) is list and not known:
             _converted[subset] = keys.copy(), indices
         self._indices, self.batch_transform = indices, self._source.batch_transform
@@ -175,10 +138,17 @@ class _Subset(Node):
 class _Concat(Node):
     """The samples of one member after another."""
 
-    def source(self) -> BatchSource | None:
-        sizes = self.dataset.cumulative_sizes
-        if not self._find_inner() or ConcatDataset.cumsum(self._inner) != sizes:
-            return None
+    @property
+    def obstacles(self) -> list[str]:
+        mixes = len(self._inner) > 1 and not self._pure
+        return super().obstacles + mixes * [
+            "a ConcatDataset's members draw or run your code, so mixed batches go sample by sample"
+        ]
+
+    def source(self, imitate: bool) -> BatchSource:
+        self._find_inner(imitate)
+        if ConcatDataset.cumsum(self._inner) != (sizes := self.dataset.cumulative_sizes):
+            raise Obstacle("a ConcatDataset's member has changed its length")
         self._starts, self.batch_transform = np.array([0, *sizes]), self._inner[0].batch_transform
         return self
 
@@ -243,9 +213,11 @@ class _Concat(Node):
 class _Stack(Node):
     """Samples that have a field from each member."""
 
-    def source(self) -> BatchSource | None:
-        plain = self._find_inner() and all(inner.batch_transform is None for inner in self._inner)
-        return self if plain and self._pure else None
+    def source(self, imitate: bool) -> BatchSource:
+        self._find_inner(imitate)
+        if not self._pure or any(inner.batch_transform is not None for inner in self._inner):
+            raise Obstacle("a StackDataset's members draw or run your code")
+        return self
 
     def needs_getitems(self, seeded: bool) -> bool:
         # It reads member by member, which only seeding for each sample can hide.
@@ -274,7 +246,7 @@ def tree(dataset: Any, *, subclasses: bool = False) -> Node:
     if subclasses:
         kind = next((base for base in kind.__mro__ if base in _NODES), kind)
     if kind not in _NODES:
-        return _Tensors(dataset) if kind is TensorDataset else Node(dataset)
+        return Node(dataset)
     members = [dataset.dataset] if kind is Subset else dataset.datasets
     if not isinstance(members, Collection):  # A chain's iterator, which looking would use up.
         members = []
@@ -310,8 +282,19 @@ def checked_indices(keys: Any, length: int) -> Indices | None:
 
 
 def as_source(dataset: Any) -> BatchSource | None:
-    """What reads the dataset in batches, if it has shortcuts that no override hides."""
-    return tree(dataset).source()
+    """What reads the dataset in batches, if it has shortcuts of ours that no override hides."""
+    with contextlib.suppress(Obstacle):
+        return tree(dataset).source(imitate=False)
+    return None
+
+
+def inside_subsets(source: BatchSource) -> tuple[BatchSource, list[Indices]]:
+    """The source inside any `Subset`s, and their indices from the outermost on."""
+    layers = []
+    while isinstance(source, _Subset):
+        layers.append(source._indices)
+        source = source._source
+    return source, layers
 
 
 def batch_transform_of(dataset: Any) -> Any:

@@ -64,6 +64,11 @@ class Source(Transformable):
     Subclasses implement `_raw_sample`, and the other two raw reads if they have faster ones.
     """
 
+    @property
+    def obstacles(self) -> list[str]:
+        name = type(self).__name__
+        return [] if self.transform is None else [f"the transform of {name} runs for each sample"]
+
     def _raw_sample(self, index: Any) -> Any:
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """From bytes to a picture or a mask. A file's content tells its format, never its name."""
 
+import contextlib
 import io
 import weakref
 from collections.abc import Callable
@@ -40,6 +41,20 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def _plain_png(checked: png.Png) -> Picture | None:
+    if (pixels := checked.decode_plain()) is None:
+        return None
+    if pixels.ndim == 3:
+        return Decoded(pixels, checked.info)
+    grey = Image.fromarray(pixels)
+    grey.info = checked.info()
+    return InPillow(_to_rgb(grey))
+
+
+def _pillow_admits(width: int, height: int) -> bool:
+    return width * height <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
+
+
 def _naming_errors(decode: Callable[[bytes, str], T], data: bytes, name: str) -> T:
     if not data:
         raise unreadable(name, "the file is empty")
@@ -70,6 +85,17 @@ class PictureDecoder:
         """The stored numbers, as (height, width), or (height, width, channels) for colours."""
         return _naming_errors(self._mask, data, name)
 
+    def as_pillow_would(self, data: bytes, name: str) -> Picture | None:
+        """A clean JPEG or PNG of a usual kind. Every other file is for Pillow to judge."""
+        with contextlib.suppress(OSError, ValueError):
+            if data.startswith(jpeg.START):
+                picture = jpeg.Jpeg(data, name, self._intact)
+                if _pillow_admits(picture.width, picture.height):
+                    return picture.as_pillow_would()
+            elif data.startswith(png.START) and _pillow_admits(*(checked := png.Png(data)).size):
+                return _plain_png(checked)
+        return None
+
     def _picture(self, data: bytes, name: str) -> Picture:
         if data.startswith(jpeg.START):
             picture = jpeg.Jpeg(data, name, self._intact)
@@ -81,13 +107,8 @@ class PictureDecoder:
             return self._in_pillow(Image.open(io.BytesIO(data)))
         checked = png.Png(data)
         self._check_size(*checked.size)
-        if self._exif_transpose or (pixels := checked.decode_plain()) is None:
-            return self._in_pillow(checked.in_pillow())
-        if pixels.ndim == 3:
-            return Decoded(pixels, checked.info)
-        grey = Image.fromarray(pixels)
-        grey.info = checked.info()
-        return InPillow(_to_rgb(grey))
+        plain = None if self._exif_transpose else _plain_png(checked)
+        return plain or self._in_pillow(checked.in_pillow())
 
     def _in_pillow(self, image: Image.Image) -> Picture:
         self._check_size(*image.size)

@@ -1,21 +1,15 @@
-"""torchvision's crops, resizes and flips as steps on views, with the same distributions."""
+"""torchvision's crops, resizes and flips as steps on views."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from PIL import Image
-from torchvision import transforms as v1
-from torchvision import tv_tensors
-from torchvision.transforms import v2
-
-from feedline.decoders.pictures.resampling import FILTER_REACH
+from feedline.decoders.pictures.draws import Draws
+from feedline.decoders.pictures.exact_views import StackView
 from feedline.decoders.pictures.views import MaskView, Padding, View
 
-Views = Sequence[View | MaskView]
-#: Gives a uniform number in [0, 1).
-Draw = Callable[[], float]
+Views = Sequence[View | MaskView | StackView]
 
 _CROP_ATTEMPTS = 10
 
@@ -25,7 +19,7 @@ class Step:
 
     random: ClassVar[bool] = False
 
-    def apply(self, views: Views, draw: Draw) -> None:
+    def apply(self, views: Views, draws: Draws) -> None:
         raise NotImplementedError
 
 
@@ -40,23 +34,19 @@ def _common_size(views: Views) -> tuple[int, int]:
     return size
 
 
-def _offset(room: int, draw: Draw) -> int:
-    return int(draw() * (room + 1))
-
-
-@dataclass
+@dataclass(frozen=True)
 class Flip(Step):
     horizontal: bool
     chance: float
     random = True
 
-    def apply(self, views: Views, draw: Draw) -> None:
-        if draw() < self.chance:
-            for view in views:
-                view.flip(self.horizontal)
+    def apply(self, views: Views, draws: Draws) -> None:
+        is_chosen = draws.happens(self.chance)
+        for view in views:
+            view.flip(self.horizontal, is_chosen)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Resize(Step):
     #: Height and width, or the shorter side alone, or nothing if `longest` decides.
     size: tuple[int, ...]
@@ -75,17 +65,17 @@ class Resize(Step):
             raise ValueError(f"max_size={self.longest} leaves no pixels of {width} x {height}")
         return (short, long) if width <= height else (long, short)
 
-    def apply(self, views: Views, draw: Draw) -> None:
+    def apply(self, views: Views, draws: Draws) -> None:
         for view in views:
             view.resize(*self.size_for(*view.size), self.kernel)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CenterCrop(Step):
     height: int
     width: int
 
-    def apply(self, views: Views, draw: Draw) -> None:
+    def apply(self, views: Views, draws: Draws) -> None:
         for view in views:
             width, height = view.size
             lack_x, lack_y = max(self.width - width, 0), max(self.height - height, 0)
@@ -96,7 +86,18 @@ class CenterCrop(Step):
             view.crop(left, top, self.width, self.height)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Pad(Step):
+    #: Left, top, right and bottom.
+    margins: tuple[int, int, int, int]
+    padding: Padding
+
+    def apply(self, views: Views, draws: Draws) -> None:
+        for view in views:
+            view.pad(*self.margins, self.padding)
+
+
+@dataclass(frozen=True)
 class RandomCrop(Step):
     height: int
     width: int
@@ -104,9 +105,10 @@ class RandomCrop(Step):
     margins: tuple[int, int, int, int]
     pad_if_needed: bool
     padding: Padding
+    is_v2: bool
     random = True
 
-    def apply(self, views: Views, draw: Draw) -> None:
+    def apply(self, views: Views, draws: Draws) -> None:
         width, height = _common_size(views)
         left, top, right, bottom = self.margins
         room_x, room_y = left + width + right - self.width, top + height + bottom - self.height
@@ -119,14 +121,14 @@ class RandomCrop(Step):
             # What is lacking is added on both sides.
             lack_x, lack_y = max(-room_x, 0), max(-room_y, 0)
             left, top, right, bottom = left + lack_x, top + lack_y, right + lack_x, bottom + lack_y
-        y, x = _offset(abs(room_y), draw), _offset(abs(room_x), draw)
+        x, y = draws.crop_corner(abs(room_x), abs(room_y), self.is_v2)
         for view in views:
             if left or top or right or bottom:
                 view.pad(left, top, right, bottom, self.padding)
             view.crop(x, y, self.width, self.height)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RandomResizedCrop(Step):
     height: int
     width: int
@@ -135,15 +137,14 @@ class RandomResizedCrop(Step):
     kernel: str
     random = True
 
-    def choose(self, width: int, height: int, draw: Draw) -> tuple[int, int, int, int]:
+    def choose(self, width: int, height: int, draws: Draws) -> tuple[int, int, int, int]:
         """The crop's left, top, width and height."""
-        (least, most), (narrowest, widest) = self.areas, self.ratios
         for _ in range(_CROP_ATTEMPTS):
-            area = width * height * (least + (most - least) * draw())
-            ratio = narrowest * (widest / narrowest) ** draw()
+            area = width * height * draws.uniform(*self.areas)
+            ratio = draws.log_uniform(*self.ratios)
             across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < across <= width and 0 < down <= height:
-                return _offset(width - across, draw), _offset(height - down, draw), across, down
+                return *draws.resized_crop_corner(width - across, height - down), across, down
         across, down = self._central_size(width, height)
         return (width - across) // 2, (height - down) // 2, across, down
 
@@ -163,118 +164,8 @@ class RandomResizedCrop(Step):
         down_least = min(math.sqrt(area / self.ratios[1]), down)
         return max(self.width / max(across_least, 1), self.height / max(down_least, 1))
 
-    def apply(self, views: Views, draw: Draw) -> None:
-        crop = self.choose(*_common_size(views), draw)
+    def apply(self, views: Views, draws: Draws) -> None:
+        crop = self.choose(*_common_size(views), draws)
         for view in views:
             view.crop(*crop)
             view.resize(self.width, self.height, self.kernel)
-
-
-class _NotStockError(Exception):
-    """An argument is one that only torchvision itself can honour, or refuse in its own words."""
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _NotStockError
-
-
-def _integers(value: Any, lengths: tuple[int, ...], least: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (list, tuple)) else (value,)
-    _require(len(values) in lengths)
-    for item in values:
-        _require(type(item) is int and item >= least)
-    return values
-
-
-def _interval(value: Any) -> tuple[float, float]:
-    _require(isinstance(value, (list, tuple)) and len(value) == 2 and 0 <= value[0] <= value[1])
-    return float(value[0]), float(value[1])
-
-
-def _kernel(transform: Any, kind: type) -> str:
-    name = getattr(transform.interpolation, "value", transform.interpolation)
-    if isinstance(name, int):  # One of Pillow's constants.
-        name = Image.Resampling(name).name.lower()
-    # Pillow always antialiases; on tensors it is a choice.
-    _require(name in FILTER_REACH and (kind is Image.Image or transform.antialias is True))
-    return str(name)
-
-
-def _resize(transform: Any, kind: type, scaled: bool) -> Step:
-    size = () if transform.size is None else _integers(transform.size, (1, 2), 1)
-    longest = transform.max_size
-    if longest is not None or not size:
-        _require(type(longest) is int and len(size) < 2 and longest > max(size, default=0))
-    return Resize(size, longest, _kernel(transform, kind))
-
-
-def _center_crop(transform: Any, kind: type, scaled: bool) -> Step:
-    return CenterCrop(*_integers(transform.size, (2,), 1))
-
-
-def _fill_for(fill: Any, kind: type) -> Any:
-    if isinstance(fill, dict):
-        _require(kind in fill or "others" in fill)
-        fill = fill.get(kind, fill.get("others"))
-    return 0 if fill is None else fill
-
-
-def _random_crop(transform: Any, kind: type, scaled: bool) -> Step:
-    height, width = _integers(transform.size, (2,), 1)
-    sides = _integers(transform.padding or 0, (1, 2, 4), 0)
-    left, top, right, bottom = sides * (4 // len(sides))
-    if isinstance(transform, v2.RandomCrop) and len(sides) == 4:
-        top, right = right, top  # It keeps them as left, right, top, bottom.
-    mode = transform.padding_mode
-    # v1 pads in several goes, and a reflection of a reflection is another picture.
-    is_mirror = mode in ("reflect", "symmetric")
-    _require(mode in ("constant", "edge") or (is_mirror and not transform.pad_if_needed))
-    colour = _integers(_fill_for(transform.fill, kind), (1, 3), 0)
-    _require(max(colour) <= (0 if scaled else 255))
-    mask_fill = transform.fill
-    if isinstance(mask_fill, dict):
-        mask_fill = mask_fill.get(tv_tensors.Mask, mask_fill.get("others"))
-    # A colour is no value for a mask; with masks, `recognise` leaves that to torchvision.
-    mask_value = mask_fill if type(mask_fill) is int and 0 <= mask_fill <= 255 else None
-    padding = Padding(mode, colour if len(colour) == 3 else colour[0], mask_value)
-    return RandomCrop(height, width, (left, top, right, bottom), transform.pad_if_needed, padding)
-
-
-def _random_resized_crop(transform: Any, kind: type, scaled: bool) -> Step:
-    height, width = _integers(transform.size, (2,), 1)
-    ratios = _interval(transform.ratio)
-    _require(ratios[0] > 0)
-    areas = _interval(transform.scale)
-    return RandomResizedCrop(height, width, areas, ratios, _kernel(transform, kind))
-
-
-_READERS: dict[type, Callable[[Any, type, bool], Step]] = {
-    stock: reader
-    for module in (v1, v2)
-    for stock, reader in {
-        module.Resize: _resize,
-        module.CenterCrop: _center_crop,
-        module.RandomCrop: _random_crop,
-        module.RandomResizedCrop: _random_resized_crop,
-        module.RandomHorizontalFlip: lambda transform, kind, scaled: Flip(True, transform.p),
-        module.RandomVerticalFlip: lambda transform, kind, scaled: Flip(False, transform.p),
-    }.items()
-}
-
-
-def recognise(transform: Any, kind: type, scaled: bool, has_masks: bool) -> Step | None:
-    """The step that does what `transform` would do to a picture of the type `kind`, if any.
-
-    `scaled` says that the picture's values would no longer be bytes by then.
-    """
-    reader = _READERS.get(type(transform))
-    if reader is None:
-        return None
-    try:
-        step = reader(transform, kind, scaled)
-    except _NotStockError:
-        return None
-    if has_masks and isinstance(step, RandomCrop) and step.padding.mask_value is None:
-        return None
-    return step

@@ -11,6 +11,8 @@ _JFIF_MARKER = b"\xe0"  # Any later one is metadata.
 _COMMENT_MARKER = 0xFE
 _END = b"\xff\xd9"
 _MOST_FINAL_ZEROS = 2  # A last block without detail is coded as zeros.
+# Fewer zeros at the end are likelier to be lost data than padding. Pillow refuses them too.
+_LEAST_PADDING = 10
 # The restarts, and what begins a further scan.
 _MARKERS_WITHIN_IMAGE = frozenset(bytes(range(0xD0, 0xD8)) + _HUFFMAN_MARKER + _SCAN_MARKER)
 _WHOLE_SCAN = b"\x00\x3f\x00"  # Coefficients 0 to 63, at full precision.
@@ -67,7 +69,9 @@ class Header:
         """Give it an end marker, if it has none or zeros in its place. Lost pixels still show."""
         data = self.data
         if not data.endswith(_END) and data.find(_END, scan_start) < 0:
-            self.data = data[: len(data.rstrip(b"\0")) + _MOST_FINAL_ZEROS] + _END
+            end = len(data.rstrip(b"\0"))
+            is_padded = len(data) - end >= _LEAST_PADDING
+            self.data = data[: end + is_padded * _MOST_FINAL_ZEROS] + _END
 
     def without_notes(self) -> bytearray:
         """The file with JFIF's segment and all metadata turned into comments."""

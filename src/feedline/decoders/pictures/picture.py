@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 #: RGB in the shape (height, width, 3), or with a fourth channel that means nothing. Pillow keeps
-#: four, so that those pass to and from it by a plain copy.
+#: four, so that those pass to and from it by a plain copy. For torchvision's datasets
+#: there is grey too, with one channel.
 Pixels = NDArray[np.uint8]
 #: What Pillow's `Image.info` holds, which a user's transform may read.
 Info = dict[Any, Any]
@@ -33,15 +34,23 @@ def row_bytes(pixels: Pixels) -> bytes:
 
 def to_pillow(pixels: Pixels) -> Image.Image:
     height, width, channels = pixels.shape
-    image = Image.new("RGB", (width, height), None)
+    mode, layout = ("L", "L") if channels == 1 else ("RGB", "RGBX"[:channels])
+    image = Image.new(mode, (width, height), None)
     data = pixels.data if pixels.flags.c_contiguous else row_bytes(pixels)
-    image.frombytes(data, "raw", "RGBX"[:channels])
+    image.frombytes(data, "raw", layout)
     return image
 
 
 def from_pillow(image: Image.Image) -> Pixels:
     rgb = image if image.mode == "RGB" else image.convert("RGB")
     return np.frombuffer(rgb.tobytes("raw", "RGBX"), np.uint8).reshape(rgb.height, rgb.width, 4)
+
+
+def pixels_of(image: Image.Image) -> Pixels:
+    """As `from_pillow`, but grey stays grey."""
+    if image.mode != "L":
+        return from_pillow(image)
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 1)
 
 
 class Raster(NamedTuple):
@@ -87,14 +96,14 @@ class Decoded(Picture):
 
 
 class InPillow(Picture):
-    """An RGB image of our own, which a transform that wants all of it can have as it is."""
+    """An image of our own, which a transform that wants all of it can have as it is."""
 
     def __init__(self, image: Image.Image) -> None:
         self.image = image
         self.width, self.height = image.size
 
     def decode(self, shrink: float, bottom: float) -> Raster:
-        return Raster(from_pillow(self.image))
+        return Raster(pixels_of(self.image))
 
     def info(self) -> Info:
         return self.image.info

@@ -42,9 +42,9 @@ class Png:
                 break
             if kind[:1].islower():
                 self._has_metadata = True
-            elif _checksum(view[at + 4 : end - 4]) != data[end - 4 : end]:
+            elif kind != b"IEND" and _checksum(view[at + 4 : end - 4]) != data[end - 4 : end]:
                 if not ImageFile.LOAD_TRUNCATED_IMAGES:
-                    raise ValueError(f"it is corrupt (the checksum of a {kind!r} chunk is wrong)")
+                    raise ValueError(f"it is corrupt (a checksum of {kind.decode()} is wrong)")
                 self._is_whole = False
             elif kind == b"IDAT":
                 self._compressed.append(view[at + 8 : end - 4])

@@ -28,7 +28,12 @@ class Padding(NamedTuple):
 
     mode: Any = "constant"
     colour: int | tuple[int, ...] = 0
+    #: None if the fill is a colour, which is no value for a mask.
     mask_value: int | None = 0
+
+    @property
+    def is_mirror(self) -> bool:
+        return self.mode in ("reflect", "symmetric")
 
 
 def _padded(array: NDArray[Any], margins: list[tuple[int, ...]], mode: Any, fill: Any) -> Any:
@@ -102,9 +107,8 @@ class View:
         self._across.crop(left, width)
         self._down.crop(top, height)
 
-    def flip(self, horizontal: bool) -> None:
-        axis = self._across if horizontal else self._down
-        axis.flipped = not axis.flipped
+    def flip(self, horizontal: bool, is_chosen: bool) -> None:
+        (self._across if horizontal else self._down).flipped ^= is_chosen
 
     def resize(self, width: int, height: int, kernel: str) -> None:
         if (width, height) == self.size:
@@ -140,11 +144,16 @@ class View:
         return resample(pixels[rows, columns], box, x.length, y.length, kernel)
 
     def planes(self) -> NDArray[np.uint8]:
-        """As (3, height, width), with any strides. It may be read-only, or belong to a cache."""
+        """As (channels, height, width), with any strides. It may be read-only, or a cache's."""
         pixels = self._render()[:: -1 if self._y.flipped else 1, :: -1 if self._x.flipped else 1]
         return pixels.transpose((2, 1, 0) if self._transposed else (2, 0, 1))[:3]
 
     def to_pillow(self) -> Image.Image:
+        image = self._without_info()
+        image.info = self._original.info()
+        return image
+
+    def _without_info(self) -> Image.Image:
         picture = self._picture
         if isinstance(picture, InPillow) and not self._kernel and picture.image.size == self.size:
             image = picture.image
@@ -157,7 +166,6 @@ class View:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         if self._transposed:
             image = image.transpose(Image.Transpose.TRANSPOSE)
-        image.info = self._original.info()
         return image
 
 
@@ -180,8 +188,9 @@ class MaskView:
     def crop(self, left: int, top: int, width: int, height: int) -> None:
         self._values = self._values[top : top + height, left : left + width]
 
-    def flip(self, horizontal: bool) -> None:
-        self._values = self._values[:, ::-1] if horizontal else self._values[::-1]
+    def flip(self, horizontal: bool, is_chosen: bool) -> None:
+        if is_chosen:
+            self._values = self._values[:, ::-1] if horizontal else self._values[::-1]
 
     def resize(self, width: int, height: int, kernel: str) -> None:
         old_width, old_height = self.size

@@ -10,6 +10,7 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader
 
 from feedline.decoders.pictures.decoding import MAX_PIXELS, PictureDecoder
+from feedline.decoders.pictures.transforms import TARGET_TRANSFORM
 from feedline.protocol import BatchContext, Indices
 from feedline.sources.batch_transforms import refuse_if_lost
 from feedline.sources.images.samples import Samples
@@ -155,6 +156,12 @@ class ImageFolder(PictureSource, datasets.ImageFolder):  # type: ignore[misc]
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    @property
+    def obstacles(self) -> list[str]:
+        if self.loader is not default_loader:
+            return ["the ImageFolder has a loader of its own"]
+        return super().obstacles + (self.target_transform is not None) * [TARGET_TRANSFORM]
 
     def _files_of(self, index: int) -> list[str]:
         return [self.samples[index][0]]

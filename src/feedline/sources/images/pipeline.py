@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -22,23 +21,17 @@ from feedline.decoders.pictures.conversion import (
     Conversion,
     Form,
     Pending,
-    fold,
-    rgb_planes,
+    folded_conversion,
+    planes_of,
 )
+from feedline.decoders.pictures.draws import QuickDraws
+from feedline.decoders.pictures.transforms import flatten, read_run
 from feedline.decoders.pictures.views import MaskView, View
 from feedline.randomness.sample_rng import draw_integer
 from feedline.sources.layout import Layout
 from feedline.sources.source import Transform
 
 Sizing = geometry.Resize | geometry.RandomResizedCrop | None
-
-
-def _flatten(transform: Any) -> list[Any]:
-    if type(transform) in (v1.Compose, v2.Compose):
-        return [leaf for part in transform.transforms for leaf in _flatten(part)]
-    if type(transform) is torch.nn.Sequential:
-        return [leaf for part in transform for leaf in _flatten(part)]
-    return [transform]
 
 
 def _run(transforms: Sequence[Transform], sample: Any) -> Any:
@@ -59,20 +52,19 @@ class Pipeline:
     """The fused head (`steps`, then a conversion), and the stages that follow it."""
 
     def __init__(self, transform: Transform | None, layout: Layout, has_masks: bool) -> None:
-        self._layout = layout
-        transforms = [] if transform is None else _flatten(transform)
-        self.steps: list[geometry.Step] = []
-        self._head_conversions: list[Transform] = []
-        form = self._read_head(transforms, has_masks)
-        self._head = None if form == PILLOW else Conversion(form)
-        self._is_random = any(step.random for step in self.steps)
-        rest = transforms[len(self.steps) + len(self._head_conversions) :]
+        self._layout, self._has_masks = layout, has_masks
+        transforms = flatten(transform)
+        head = read_run(transforms, PILLOW, self._accepts)
+        self.steps, self._head_conversions = head.steps, head.conversions
+        self._head = None if head.form.is_pillow else folded_conversion(head.form)
+        self._is_random = head.is_random
+        rest = transforms[len(head.transforms) :]
         # Runs of transforms, each with whether they are all stock conversions.
         self._stages = [
             (list(run), is_stock)
             for is_stock, run in itertools.groupby(rest, lambda t: type(t) in FOLDS)
         ]
-        self._tails: dict[tuple[int, type], Conversion | None] = {}
+        self._tails: dict[tuple[int, Form], Conversion | None] = {}
 
     @functools.cached_property
     def sizing(self) -> tuple[Sizing, str]:
@@ -85,38 +77,29 @@ class Pipeline:
     def ends_in_conversion(self) -> bool:
         return self._stages[-1][1] if self._stages else self._head is not None
 
-    def _follows(self, transform: Any, form: Form) -> bool:
+    @property
+    def unfused(self) -> list[Transform]:
+        return [one for run, is_stock in self._stages if not is_stock for one in run]
+
+    def _accepts(self, transform: Any, step: geometry.Step | None, form: Form) -> bool:
         """Whether `transform` would treat each picture of the sample alike, and keep its type."""
+        if isinstance(step, geometry.Pad):  # A seed gives the steps after it torchvision's draws.
+            return False
+        lacks_mask_value = isinstance(step, geometry.RandomCrop) and step.padding.mask_value is None
+        if self._has_masks and lacks_mask_value:
+            return False
         is_v2 = isinstance(transform, v2.Transform)
         if self._layout.is_one_leaf:
             return is_v2 or form.kind is not tv_tensors.Image
         # Among several plain tensors, v2 transforms only the first.
         return is_v2 and form.kind is not torch.Tensor
 
-    def _read_head(self, transforms: list[Any], has_masks: bool) -> Form:
-        form = PILLOW
-        for transform in transforms:
-            if not self._follows(transform, form):
-                break
-            if folded := fold(transform, form):
-                form = folded
-                self._head_conversions.append(transform)
-                continue
-            # Scaling commutes with geometry, but a shift would change what padding holds.
-            step = geometry.recognise(transform, form.kind, form.scale is not None, has_masks)
-            if step is None or form.shift is not None:
-                break
-            self.steps.append(step)
-        return form
-
     def _tail(self, stage: int, form: Form) -> Conversion | None:
-        key = (stage, form.kind)
-        if key not in self._tails:
-            folded: Form | None = form
-            for transform in self._stages[stage][0]:
-                follows = folded and self._follows(transform, folded)
-                folded = fold(transform, folded) if folded and follows else None
-            self._tails[key] = folded and Conversion(folded)
+        if (key := (stage, form)) not in self._tails:
+            transforms = self._stages[stage][0]
+            run = read_run(transforms, form, self._accepts)
+            is_whole = len(run.transforms) == len(transforms)
+            self._tails[key] = folded_conversion(run.form) if is_whole else None
         return self._tails[key]
 
     def _convert(self, stage: int, sample: Any) -> Fields | None:
@@ -124,7 +107,7 @@ class Pipeline:
         for value in self._layout.split(sample) or ():
             if type(value) is tv_tensors.Mask:
                 fields.append(value)
-            elif (found := rgb_planes(value)) and (conversion := self._tail(stage, found[1])):
+            elif (found := planes_of(value)) and (conversion := self._tail(stage, found[1])):
                 fields.append(Pending(found[0], conversion))
             else:
                 return None
@@ -140,11 +123,11 @@ class Pipeline:
             return view.to_pillow()
         return Pending(view.planes(), self._head)
 
-    def cut(self, views: geometry.Views) -> Fields:
+    def cut(self, views: Sequence[View | MaskView]) -> Fields:
         """Run the head, which is our code alone."""
-        draw = random.Random(draw_integer()).random if self._is_random else float
+        draws = QuickDraws(random.Random(draw_integer()).random if self._is_random else float)
         for step in self.steps:
-            step.apply(views, draw)
+            step.apply(views, draws)
         return Fields(map(self._leave_head, views))
 
     def run_stages(self, fields: Fields) -> Any:

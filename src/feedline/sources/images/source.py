@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from feedline.decoders.pictures.conversion import Pending
+from feedline.decoders.pictures.conversion import Pending, PictureColumn
 from feedline.decoders.pictures.decoding import PictureDecoder
+from feedline.decoders.pictures.transforms import runs_unchanged
 from feedline.decoders.pictures.views import MaskView, View
 from feedline.protocol import BatchContext, Indices, Scaled
 from feedline.reporting.sizes import parse_bytes
@@ -20,7 +21,7 @@ from feedline.sources.layout import Layout
 from feedline.sources.source import Transform, Transformable
 from feedline.storage import Storage, budget
 
-Output = NDArray[Any] | Scaled
+Output = NDArray[Any] | PictureColumn | Scaled
 
 
 class PictureSource(Transformable):
@@ -35,6 +36,10 @@ class PictureSource(Transformable):
     def clear_cache(self) -> None:
         """Start with an empty cache. Workers that are already running keep the old one."""
         self._pictures.clear_cache(len(self))
+
+    @property
+    def obstacles(self) -> list[str]:
+        return list(map(runs_unchanged, self._pictures.pipeline(self.transform).unfused))
 
     @property
     def _wants_prefetch(self) -> bool:
@@ -67,6 +72,9 @@ class PictureReader:
     def clear_cache(self, length: int) -> None:
         self.cache = PictureCache(length * len(self._is_mask), self._limit) if self._limit else None
 
+    def pipeline(self, transform: Transform | None) -> Pipeline:
+        return Pipeline(transform, self.layout, any(self._is_mask))
+
     def _decode(self, path: str, is_mask: bool) -> Any:
         data = self.storage.read_files((path,))[0].tobytes()
         return self._decoder.mask(data, path) if is_mask else self._decoder.picture(data, path)
@@ -90,14 +98,14 @@ class PictureReader:
         return pipeline.run_stages(fields)
 
     def sample(self, transform: Transform | None, paths: Sequence[str]) -> Any:
-        pipeline = Pipeline(transform, self.layout, any(self._is_mask))
+        pipeline = self.pipeline(transform)
         return pipeline.finish(self._read(pipeline, paths))
 
     def batch(
         self, transform: Transform | None, paths: Sequence[Sequence[str]], context: BatchContext
     ) -> Any:
         """The collated samples, or None if the last transform is not a conversion of ours."""
-        pipeline = Pipeline(transform, self.layout, any(self._is_mask))
+        pipeline = self.pipeline(transform)
         if not paths or not pipeline.ends_in_conversion:
             return None
         outputs: list[Output] = []
@@ -113,12 +121,13 @@ class PictureReader:
                     _write(value, output, row)
             else:
                 misfits[row] = pipeline.finish(sample)
+        columns = [out.finished() if isinstance(out, PictureColumn) else out for out in outputs]
         if misfits:
-            return self._collate(outputs, misfits, paths)
-        return self.layout.builder(True)(outputs)
+            return self._collate(columns, misfits, paths)
+        return self.layout.builder(True)(columns)
 
     def _collate(
-        self, outputs: list[Output], misfits: dict[int, Any], paths: Sequence[Sequence[str]]
+        self, outputs: list[Any], misfits: dict[int, Any], paths: Sequence[Sequence[str]]
     ) -> Any:
         """For samples that a user's transform left in another form, or of unequal kinds."""
         join = self.layout.builder(False)
@@ -159,24 +168,24 @@ def _array(mask: torch.Tensor) -> NDArray[Any]:
 
 def _output(first: Any, count: int, context: BatchContext) -> Output:
     shape, dtype, is_picture = _kind(first)
-    if context.accepts_scaled and is_picture and first.conversion.scale is not None:
-        scale, shift = (context.empty((count, 3, 1, 1), dtype) for _ in range(2))
+    if context.accepts_scaled and is_picture and dtype != np.uint8:
+        scale, shift = (context.empty((count, shape[0], 1, 1), dtype) for _ in range(2))
         return Scaled(context.empty((count, *shape), np.uint8), scale, shift)
-    return context.empty((count, *shape), dtype)
+    array = context.empty((count, *shape), dtype)
+    return PictureColumn(array) if is_picture else array
 
 
 def _write(value: Any, output: Output, row: int) -> None:
     if isinstance(output, Scaled):
-        shift = value.conversion.shift
-        output.values[row], output.scale[row] = value.planes, value.conversion.scale
-        output.shift[row] = 0 if shift is None else shift
-    elif type(value) is Pending:
-        value.conversion.write(value.planes, output[row])
+        output.values[row] = value.planes
+        output.scale[row], output.shift[row] = value.conversion.scale, value.conversion.shift
+    elif isinstance(output, PictureColumn):
+        output.write(row, value)
     else:
         np.copyto(output[row], _array(value))
 
 
-def _finished_row(output: Output, row: int) -> torch.Tensor:
+def _finished_row(output: NDArray[Any] | Scaled, row: int) -> torch.Tensor:
     if isinstance(output, Scaled):
         return torch.from_numpy(output.values[row] * output.scale[row] + output.shift[row])
     return torch.from_numpy(output[row])
