@@ -237,3 +237,17 @@ def test_unequal_sizes_in_a_batch_name_the_files(tmp_path):
 
 def test_a_random_batch_equals_its_samples(root):
     assert_batch_equals_samples(feedline.ImageFolder(root, training()), [5, 0, 0, 2])
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+@pytest.mark.parametrize("odd_one", [None, (30, 24), (200, 100)])
+def test_small_pictures_that_are_cut_together_equal_the_samples(tmp_path, odd_one, suffix, cache):
+    folder_of(tmp_path, 9, (24, 20), suffix)
+    if odd_one:
+        write(tmp_path, {"b/odd.png": photograph(odd_one)})
+    steps = [v1.RandomVerticalFlip(), v1.RandomCrop(18, (1, 2), fill=9), v2.RandomHorizontalFlip()]
+    transform = v1.Compose([*steps, v1.CenterCrop((16, 20)), v1.ToTensor(), v1.Normalize(1, 2)])
+    dataset = feedline.ImageFolder(tmp_path, transform, cache=cache)
+    for _ in range(2):
+        assert_batch_equals_samples(dataset, [*range(len(dataset)), 0])

@@ -37,6 +37,11 @@ class _Current(threading.local):
     entropy_taken = 0
     _entropy_before: int | None = None
 
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            #: For `draw_integer`. Making a tensor takes several times as long as filling it.
+            self.scalar = torch.empty((), dtype=torch.int64, device="cpu")
+
     def enter(self, seed: int | None) -> None:
         self.seed = self.key = seed
         self.generator, self.entropy_taken, self._entropy_before = None, 0, None
@@ -114,6 +119,6 @@ def seeding_new_generators(function: Callable[[], T]) -> T:
 def draw_integer() -> int:
     """63 random bits that follow the same seeds as `rng()`, at a fraction of its cost."""
     if current.key is None:  # Not `draw_seed`, which follows the default device, as torch does.
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return int(current.scalar.random_().item())
     current.key = mix(current.key)
     return current.key >> 1

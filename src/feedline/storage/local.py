@@ -19,7 +19,7 @@ from feedline.system.files import READ_ONLY, read_into, read_parts
 _MAPPED_RANGE_BYTES = 16 << 10
 _FEWEST_MAPPED_RANGES = 8 if mapped.CAN_GUARD else 2048
 # Reads that take longer than this did not come from the page cache.
-_CACHED_RANGE_S, _CACHED_FILE_S, _CACHED_BYTE_S = 10e-6, 20e-6, 0.5e-9
+_CACHED_RANGE_S, _CACHED_FILE_S, _CACHED_BYTE_S = 10e-6, 40e-6, 0.5e-9
 # Prefetching makes reads fast, so it goes on for this many fast reads after each slow one.
 _PREFETCHES_PER_SLOW_READ = 8
 _USUAL_BATCH = 64

@@ -26,26 +26,33 @@ class Draws(Protocol):
 
 
 class QuickDraws(Draws):
-    """torchvision's distributions, from any function that gives uniform numbers in [0, 1)."""
+    """torchvision's distributions, from any function that gives uniform numbers in [0, 1).
 
-    def __init__(self, draw: Callable[[], float]) -> None:
+    For flips and crops that do not resize, it may give an array with a number for each picture.
+    """
+
+    def __init__(self, draw: Callable[[], Any]) -> None:
         self._draw = draw
 
-    def happens(self, chance: float) -> bool:
+    def _offset(self, room: int) -> Any:
+        place = self._draw() * (room + 1)
+        return int(place) if isinstance(place, float) else place.astype(np.intp)
+
+    def happens(self, chance: float) -> Any:
         return self._draw() < chance
 
-    def crop_corner(self, room_x: int, room_y: int, is_v2: bool) -> tuple[int, int]:
-        top = int(self._draw() * (room_y + 1))
-        return int(self._draw() * (room_x + 1)), top
+    def crop_corner(self, room_x: int, room_y: int, is_v2: bool) -> tuple[Any, Any]:
+        top = self._offset(room_y)
+        return self._offset(room_x), top
 
     def uniform(self, least: float, most: float) -> float:
-        return least + (most - least) * self._draw()
+        return float(least + (most - least) * self._draw())
 
     def log_uniform(self, least: float, most: float) -> float:
         return float(least * (most / least) ** self._draw())
 
     def resized_crop_corner(self, room_x: int, room_y: int) -> tuple[int, int]:
-        return int(self._draw() * (room_x + 1)), int(self._draw() * (room_y + 1))
+        return self._offset(room_x), self._offset(room_y)
 
 
 class TorchDraws(Draws):

@@ -7,10 +7,12 @@ edited in place takes effect.
 import functools
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -25,6 +27,7 @@ from feedline.decoders.pictures.conversion import (
     planes_of,
 )
 from feedline.decoders.pictures.draws import QuickDraws
+from feedline.decoders.pictures.exact_views import StackView
 from feedline.decoders.pictures.transforms import flatten, read_run
 from feedline.decoders.pictures.views import MaskView, View
 from feedline.randomness.sample_rng import draw_integer
@@ -32,6 +35,9 @@ from feedline.sources.layout import Layout
 from feedline.sources.source import Transform
 
 Sizing = geometry.Resize | geometry.RandomResizedCrop | None
+Draw = Callable[[], float]
+
+_RESIZES = (geometry.Resize, geometry.RandomResizedCrop)
 
 
 def _run(transforms: Sequence[Transform], sample: Any) -> Any:
@@ -70,7 +76,7 @@ class Pipeline:
     def sizing(self) -> tuple[Sizing, str]:
         """The step that limits how much of a picture's detail can be seen, if any, and its name."""
         first = next((step for step in self.steps if not isinstance(step, geometry.Flip)), None)
-        step = first if isinstance(first, (geometry.Resize, geometry.RandomResizedCrop)) else None
+        step = first if isinstance(first, _RESIZES) else None
         return step, repr(step)
 
     @property
@@ -123,9 +129,28 @@ class Pipeline:
             return view.to_pillow()
         return Pending(view.planes(), self._head)
 
+    def draw_for_sample(self) -> Draw:
+        """The current sample's source of uniform numbers."""
+        return random.Random(draw_integer()).random if self._is_random else float
+
+    @functools.cached_property
+    def cuts_stacks(self) -> bool:
+        """Whether all its work can be done for many pictures of one size at once."""
+        resizes = any(isinstance(step, _RESIZES) for step in self.steps)
+        is_one_picture = self._layout.is_one_leaf and not self._has_masks
+        return is_one_picture and self._head is not None and not (self._stages or resizes)
+
+    def cut_stack(self, planes: NDArray[np.uint8], draws: Sequence[Draw]) -> list[Fields]:
+        """What `cut` gives for each of these pictures, with its draws."""
+        assert self._head is not None
+        views = [StackView(planes)]
+        for step in self.steps:
+            step.apply(views, QuickDraws(lambda: np.array([draw() for draw in draws])))
+        return [Fields([Pending(one, self._head)]) for one in views[0].planes]
+
     def cut(self, views: Sequence[View | MaskView]) -> Fields:
         """Run the head, which is our code alone."""
-        draws = QuickDraws(random.Random(draw_integer()).random if self._is_random else float)
+        draws = QuickDraws(self.draw_for_sample())
         for step in self.steps:
             step.apply(views, draws)
         return Fields(map(self._leave_head, views))

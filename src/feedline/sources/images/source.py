@@ -1,8 +1,10 @@
 """What both datasets of pictures share: from paths to one sample, or to the rows of a batch."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +24,10 @@ from feedline.sources.source import Transform, Transformable
 from feedline.storage import Storage, budget
 
 Output = NDArray[Any] | PictureColumn | Scaled
+T = TypeVar("T")
+
+# Up to this width and height, a step's Python costs more than its pixels.
+_LARGEST_STACKED = 64
 
 
 class PictureSource(Transformable):
@@ -64,6 +70,8 @@ class PictureReader:
         length: int,
     ) -> None:
         self.layout, self._is_mask, self.storage, self._decoder = layout, is_mask, storage, decoder
+        #: Whether every batch so far had small pictures of one size.
+        self._stacks = True
         self._limit = 0
         if cache:
             self._limit = budget.default_limit() if cache is True else parse_bytes(cache, "cache")
@@ -91,11 +99,37 @@ class PictureReader:
     def _read(self, pipeline: Pipeline, paths: Sequence[str]) -> Any:
         files = zip(map(os.fspath, paths), self._is_mask, strict=True)
         views = [self._view(pipeline, path, is_mask) for path, is_mask in files]
-        try:
-            fields = pipeline.cut(views)
-        except ValueError as error:
-            raise ValueError(f"{_quoted(paths)}: {error}") from error
-        return pipeline.run_stages(fields)
+        return pipeline.run_stages(_naming(paths, pipeline.cut, views))
+
+    def _small_pictures(self, pipeline: Pipeline, paths: Sequence[Sequence[str]]) -> Any:
+        """All the pictures' bytes, if they are small, of one size and readable. Otherwise None.
+
+        Each stage takes every file before the next begins, which keeps its code in the cache.
+        """
+        names = [os.fspath(path) for [path] in paths]
+        with contextlib.suppress(OSError):  # Read one by one, the error finds its sample.
+            if max(size := self._view(pipeline, names[0], False).size) > _LARGEST_STACKED:
+                return None
+            if self.cache is None:
+                files = [file.tobytes() for file in self.storage.read_files(names)]
+                views: Iterable[Any] = map(View, map(self._decoder.picture, files, names))
+            else:
+                views = (self._view(pipeline, name, False) for name in names)
+            alike = list(itertools.takewhile(lambda view: view.size == size, views))
+            if len(alike) == len(names):
+                return np.array([view.planes() for view in alike])
+        return None
+
+    def _read_rows(
+        self, pipeline: Pipeline, paths: Sequence[Sequence[str]], context: BatchContext
+    ) -> Iterable[Any]:
+        rows = context.rows(len(paths))
+        if self._stacks and pipeline.cuts_stacks:
+            if (planes := self._small_pictures(pipeline, paths)) is not None:
+                draws = [pipeline.draw_for_sample() for _ in rows]
+                return _naming(paths[0], pipeline.cut_stack, planes, draws)
+            self._stacks = False
+        return (self._read(pipeline, paths[row]) for row in rows)
 
     def sample(self, transform: Transform | None, paths: Sequence[str]) -> Any:
         pipeline = self.pipeline(transform)
@@ -110,8 +144,7 @@ class PictureReader:
             return None
         outputs: list[Output] = []
         misfits: dict[int, Any] = {}
-        for row in context.rows(len(paths)):
-            sample = self._read(pipeline, paths[row])
+        for row, sample in enumerate(self._read_rows(pipeline, paths, context)):
             kinds = list(map(_kind, sample)) if type(sample) is Fields else None
             if row == 0 and kinds:
                 expected = kinds
@@ -152,6 +185,13 @@ class PictureReader:
 
 def _quoted(paths: Sequence[str]) -> str:
     return " with ".join(repr(os.fspath(path)) for path in paths)
+
+
+def _naming(paths: Sequence[str], cut: Callable[..., T], *arguments: Any) -> T:
+    try:
+        return cut(*arguments)
+    except ValueError as error:
+        raise ValueError(f"{_quoted(paths)}: {error}") from error
 
 
 def _kind(value: Any) -> tuple[tuple[int, ...], Any, bool]:
