@@ -11,11 +11,13 @@ GROUPS = {
     "The changed import alone": (
         "#2f6db5",
         [
+            ("Hugging Face table of numbers", "stock.later.numbers", "feedline 0"),
             ("TensorDataset", "engine.tensors", "feedline 0"),
+            ("CIFAR-10, augmented", "stock.later.cifar", "feedline 2"),
             ("3D volumes, augmented", "engine.volumes", "feedline 2"),
             ("Tiny samples, your own class", "engine.tiny", "feedline 2"),
             ("Tokens, a padding collate_fn", "engine.tokens", "feedline 2"),
-            ("torchvision's ImageFolder", "engine.torchvision-folder", "feedline 2"),
+            ("torchvision's ImageFolder", "stock.later.folder-training", "feedline 2"),
         ],
     ),
     "With Feedline's datasets": (
@@ -37,7 +39,7 @@ def against_best_peer(medians, ours):
 
 
 def draw(figures):
-    figure = Figure((8, 3.6), layout="constrained")
+    figure = Figure((8, 4), layout="constrained")
     axes = figure.subplots()
     for title, (colour, bars) in GROUPS.items():
         results = [against_best_peer(figures[name]["medians"], ours) for _, name, ours in bars]
@@ -45,8 +47,8 @@ def draw(figures):
         drawn = axes.barh([bar[0] for bar in bars], lengths, left=1, color=colour, label=title)
         axes.bar_label(drawn, [f" {ratio:.1f}x {peer}" for ratio, peer in results])
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
-    axes.set(xlim=(1, 90), xlabel="Samples a second, against the best peer (2 cores, log scale)")
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100, 200], [f"{tick}x" for tick in ticks])
+    axes.set(xlim=(1, 600), xlabel="Samples a second, against the best peer (2 cores, log scale)")
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

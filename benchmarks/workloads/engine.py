@@ -112,35 +112,11 @@ def custom(dataset, ratio, evidence, collate_fn=default_collate, auto_ratio=None
     return Race(contenders, targets, throughput(len(dataset)), evidence)
 
 
-def torchvision_folder():
-    from torchvision import datasets, transforms
-
-    from benchmarks import photographs
-
-    steps = [
-        transforms.RandomResizedCrop(224),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-    ]
-    dataset = datasets.ImageFolder(
-        photographs.image_folder((500, 375), 1536), transforms.Compose(steps)
-    )
-    contenders = torch_loaders(dataset, 64) | feedline_loaders(dataset, 64, [2, "auto"])
-    targets = [Target("feedline 2", 1.1), Target("feedline auto", 0.9, ("feedline 2",))]
-    return Race(contenders, targets, throughput(len(dataset)), shapes_of_first_field)
-
-
-def shapes_of_first_field(loader):
-    return shapes(batch[:1] for batch in loader)
-
-
 WORKLOADS = {
     "tiny": functools.partial(tiny, 1_000_000, 32, everyone=True),
     "tensors": tensors,
     "tokens": lambda: custom(Tokens(150_000), 1.25, epoch_contents, pad),
     "volumes": lambda: custom(Volumes(768), 1.75, shapes, auto_ratio=2),
-    "torchvision-folder": torchvision_folder,
 } | {
     f"sizes-1e{power}-{batch_size}": functools.partial(tiny, 10**power, batch_size)
     for power in (5, 7)

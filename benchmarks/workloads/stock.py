@@ -37,7 +37,11 @@ def race(make_dataset, batch_size, ratio, is_first_epoch, **options):
 
     def loaders_of(dataset):
         theirs = torch_loaders(dataset, batch_size, **options)
-        return theirs | feedline_loaders(dataset, batch_size, **options)
+        ours = feedline_loaders(dataset, batch_size, **options)
+        kept = {"persistent_workers": True, **options}
+        return (
+            theirs | ours | feedline_loaders(dataset, batch_size, [CORES], "feedline kept", **kept)
+        )
 
     def evidence(loader):
         return sum(1 for _ in (range(len(loader)) if is_first_epoch else loader))

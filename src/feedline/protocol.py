@@ -123,7 +123,8 @@ class BatchSource(Dataset[Any]):
     @property
     def obstacles(self) -> list[str]:
         """What keeps `read_batch` from doing all the work, in words for `loader.stats`."""
-        return []
+        lacks_it = type(self).read_batch is BatchSource.read_batch
+        return [f"{type(self).__name__} gives one sample at a time"] * lacks_it
 
     def prefetch(self, indices: Indices) -> None:
         """A hint: this process reads these indices next, in this order. It must not block."""

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, default_collate, random_split
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -207,3 +208,12 @@ def test_no_library_is_imported_that_the_user_has_not(tmp_path):
         print({"torchvision", "datasets", "transformers", "pyarrow"} & set(sys.modules))
     """
     assert run_script(tmp_path, source) == "set()\n"
+
+
+def test_install_gives_torchs_loader_the_fast_path(monkeypatch):
+    dataset, made, make = stock("CIFAR10", augment(), 100), [], Image.fromarray
+    expected = outcome(torch.utils.data.DataLoader(dataset, 5, True))
+    monkeypatch.setattr(Image, "fromarray", lambda pixels: made.append(1) or make(pixels))
+    with feedline.install():
+        assert_same(outcome(torch.utils.data.DataLoader(dataset, 5, True)), expected)
+    assert 0 < len(made) < 30  # Those that were compared.

@@ -67,6 +67,8 @@ class Source(Transformable):
     @property
     def obstacles(self) -> list[str]:
         name = type(self).__name__
+        if type(self)._raw_batch is Source._raw_batch:
+            return [f"{name} gives one sample at a time"]
         return [] if self.transform is None else [f"the transform of {name} runs for each sample"]
 
     def _raw_sample(self, index: Any) -> Any:

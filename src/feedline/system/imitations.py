@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -42,16 +43,21 @@ def has_usual_defaults() -> bool:
     return not has_mode and torch.get_default_dtype() is torch.float32
 
 
+def _contents(tensor: torch.Tensor) -> Any:
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).reshape(-1)
+    return tensor.device, tensor.dtype, tensor.shape, flat.view(torch.uint8).numpy().tobytes()
+
+
 def are_identical(one: Any, other: Any) -> bool:
     """Whether two samples or batches have the same types, order and bits."""
-    if type(one) is not type(other):
-        return False
+    if one is other or type(one) is not type(other):
+        return one is other
     if isinstance(one, Mapping):
         return are_identical(list(one.items()), list(other.items()))
     if isinstance(one, (list, tuple)):
         return len(one) == len(other) and all(map(are_identical, one, other))
     if isinstance(one, torch.Tensor):
-        return one.device == other.device and are_identical(one.numpy(), other.numpy())
+        return _contents(one) == _contents(other)
     if hasattr(one, "tobytes"):  # An array, or Pillow's image.
         one, other = np.asarray(one), np.asarray(other)
         return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
@@ -88,6 +94,7 @@ class Imitation:
             self._passed[case] += 1
         else:
             failed.add(self._imitated)
+            logging.getLogger("feedline").warning("Feedline: %s.", describe_failure(self._imitated))
         return agrees
 
 

@@ -101,35 +101,33 @@ class PictureReader:
         views = [self._view(pipeline, path, is_mask) for path, is_mask in files]
         return pipeline.run_stages(_naming(paths, pipeline.cut, views))
 
-    def _small_pictures(self, pipeline: Pipeline, paths: Sequence[Sequence[str]]) -> Any:
-        """All the pictures' bytes, if they are small, of one size and readable. Otherwise None.
+    def _small_pictures(self, pipeline: Pipeline, names: list[str]) -> NDArray[np.uint8] | None:
+        """All the pictures' bytes, if they are small and of one size.
 
         Each stage takes every file before the next begins, which keeps its code in the cache.
         """
-        names = [os.fspath(path) for [path] in paths]
-        with contextlib.suppress(OSError):  # Read one by one, the error finds its sample.
-            if max(size := self._view(pipeline, names[0], False).size) > _LARGEST_STACKED:
-                return None
-            if self.cache is None:
-                files = [file.tobytes() for file in self.storage.read_files(names)]
-                views: Iterable[Any] = map(View, map(self._decoder.picture, files, names))
-            else:
-                views = (self._view(pipeline, name, False) for name in names)
-            alike = list(itertools.takewhile(lambda view: view.size == size, views))
-            if len(alike) == len(names):
-                return np.array([view.planes() for view in alike])
-        return None
+        if max(size := self._view(pipeline, names[0], False).size) > _LARGEST_STACKED:
+            return None
+        if self.cache is None:
+            files = [file.tobytes() for file in self.storage.read_files(names)]
+            views: Iterable[Any] = map(View, map(self._decoder.picture, files, names))
+        else:
+            views = (self._view(pipeline, name, False) for name in names)
+        alike = list(itertools.takewhile(lambda view: view.size == size, views))
+        return np.array([view.planes() for view in alike]) if len(alike) == len(names) else None
 
     def _read_rows(
         self, pipeline: Pipeline, paths: Sequence[Sequence[str]], context: BatchContext
     ) -> Iterable[Any]:
-        rows = context.rows(len(paths))
+        rows, planes = context.rows(len(paths)), None
         if self._stacks and pipeline.cuts_stacks:
-            if (planes := self._small_pictures(pipeline, paths)) is not None:
-                draws = [pipeline.draw_for_sample() for _ in rows]
-                return _naming(paths[0], pipeline.cut_stack, planes, draws)
-            self._stacks = False
-        return (self._read(pipeline, paths[row]) for row in rows)
+            with contextlib.suppress(OSError):  # Read one by one, the error finds its sample.
+                planes = self._small_pictures(pipeline, [os.fspath(path) for [path] in paths])
+                self._stacks = planes is not None
+        if planes is None:
+            return (self._read(pipeline, paths[row]) for row in rows)
+        draws = [pipeline.draw_for_sample() for _ in rows]
+        return _naming(paths[0], pipeline.cut_stack, planes, draws)
 
     def sample(self, transform: Transform | None, paths: Sequence[str]) -> Any:
         pipeline = self.pipeline(transform)
