@@ -60,6 +60,15 @@ class ReadPath(NamedTuple):
     def is_fast(self) -> bool:
         return self.name == "fast"
 
+    def in_practice(self, unusual_batches: int = 0) -> ReadPath:
+        """With the obstacles that only loading shows."""
+        found = list(map(imitations.describe_failure, sorted(imitations.failed)))
+        if unusual_batches:
+            found.append(f"samples were read one by one {counted(unusual_batches, 'time')}")
+        if not found or self.name == "plain":
+            return self
+        return ReadPath("partly fast", (*self.obstacles, *found))
+
     def __str__(self) -> str:
         return printable(
             f"{self.name} path" + ": " * bool(self.obstacles) + "; ".join(self.obstacles)
@@ -130,13 +139,7 @@ class Stats:
     @property
     def path(self) -> ReadPath | None:
         """How the dataset has been read. None before the first epoch."""
-        planned = self.planned_path
-        if planned is None or planned.name == "plain":
-            return planned
-        found = list(map(imitations.describe_failure, sorted(imitations.failed)))
-        if count := self.cost.unusual_batches:
-            found.append(f"it was left for single samples {counted(count, 'time')}")
-        return ReadPath("partly fast", (*planned.obstacles, *found)) if found else planned
+        return self.planned_path and self.planned_path.in_practice(self.cost.unusual_batches)
 
     @property
     def wait_fraction(self) -> float:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset, default_collate, random_split
+from torch.utils.data import ConcatDataset, StackDataset, Subset, default_collate, random_split
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -217,3 +217,59 @@ def test_install_gives_torchs_loader_the_fast_path(monkeypatch):
     with feedline.install():
         assert_same(outcome(torch.utils.data.DataLoader(dataset, 5, True)), expected)
     assert 0 < len(made) < 30  # Those that were compared.
+
+
+def reverse(subset):
+    subset.indices.reverse()
+
+
+def augment_members(dataset):
+    for member in getattr(dataset.datasets, "values", lambda: dataset.datasets)():
+        member.transform = v1.Compose([v1.RandomHorizontalFlip(), v1.ToTensor()])
+
+
+@pytest.mark.parametrize(
+    ("contain", "edit"),
+    [
+        (lambda a, b: Subset(a, list(range(40))), reverse),
+        (lambda a, b: Subset(a, range(40)), lambda d: vars(d).update(indices=range(-1, -41, -1))),
+        (lambda a, b: Subset(a, torch.arange(40)), lambda d: d.indices.add_(1)),
+        (lambda a, b: Subset(a, range(40)), lambda d: vars(d).update(dataset=[(0, 0)] * 40)),
+        (lambda a, b: ConcatDataset([a, b]), lambda d: d.datasets.reverse()),
+        (lambda a, b: ConcatDataset([a, b]), augment_members),
+        (lambda a, b: StackDataset(a=a, b=b), augment_members),
+    ],
+)
+def test_containers_that_are_edited_in_mid_epoch(contain, edit):
+    def run(kind):
+        torch.manual_seed(0)
+        first, second = (stock(name, v1.ToTensor(), 50) for name in ("CIFAR10", "SVHN"))
+        second.data = 255 - second.data
+        dataset, batches = contain(first, second), []
+        for step, batch in enumerate(kind(dataset, 12, True)):
+            batches.append(batch)
+            if step == 1:
+                edit(dataset)
+        return batches
+
+    assert_same(run(feedline.DataLoader), run(torch.utils.data.DataLoader))
+
+
+def test_augmentation_that_begins_in_a_later_epoch_is_seeded():
+    def run(dataset):
+        batches = []
+        for _, epoch in feedline.DataLoader(dataset, 4, seed=0).epochs(3):
+            before = torch.get_rng_state()
+            batches.append(list(epoch))
+            assert torch.equal(before, torch.get_rng_state())
+            dataset.transform = v1.Compose([maybe_mirrored, augment()])
+        return batches
+
+    dataset, plain = (stock("CIFAR10", v1.ToTensor()) for _ in range(2))
+    assert_same(run(dataset), run(hidden(plain)))
+
+
+def test_pictures_that_were_turned_upright():
+    dataset = stock("EMNIST", v1.Compose([v1.RandomResizedCrop(8), v1.ToTensor()]))
+    dataset.data = dataset.data.transpose(1, 2)
+    assert assert_matches_torch(dataset).is_fast

@@ -260,7 +260,7 @@ def test_padding_takes_the_fast_path_in_both_modes(workers):
 def test_a_batch_that_the_collator_must_make_itself_shows():
     collator = transformers.DataCollatorWithPadding(tokenizer_with(), return_tensors="np")
     path = assert_matches_torch(tokenised([]), collate_fn=collator)
-    assert "left for single samples 16 times" in str(path)
+    assert "read one by one 14 times" in str(path)
 
 
 def test_a_tokenizer_that_pads_in_its_own_way_is_honoured():

@@ -206,12 +206,24 @@ PROJECT = {
         def size_of(value):
             return 1
 
+        STEPS = []
+
+        class Step:
+            def __init_subclass__(cls):
+                STEPS.append(cls.__name__)
+
+        class First(Step): ...
+        class Second(Step): ...
+        AUGMENT_A = AUGMENT_B = 0
+
         def count():
             global COUNT
             COUNT += 1
     """,
     "project/data.py": """
         import importlib, random
+        from random import uniform
+        from numpy.random import rand
 
         class Sizes:
             def __init__(self, pool):
@@ -229,7 +241,10 @@ PROJECT = {
                     *(SIZE, importlib.import_module(self.module).SIZE, config.size_of("")),
                     *(config.settings("a", kind=2)["size"], config.Options().size),
                     *(config.LOCAL.size, config.VARIABLE.get(), config.count.size),
-                    *(config.COUNT, random.random()),
+                    *(config.COUNT, random.random(), uniform(0, 1), rand(), *config.STEPS),
+                    *(kind.__name__ for kind in config.Step.__subclasses__()),
+                    *(name for name in dir(config) if name.startswith("AUGMENT")),
+                    hasattr(config, "AUGMENT_A"),
                 ]
 
         class Connected(Sizes):
@@ -275,7 +290,8 @@ def test_the_users_modules_keep_their_state_and_do_not_run_again(tmp_path):
 def test_a_global_that_cannot_be_sent_is_an_error_where_it_is_used(tmp_path):
     write_project(tmp_path)
     output, errors = outcome_of(tmp_path, TRAINING, "Connected")
-    assert len(output.splitlines()) == 1 and "project.config.CLIENT did not reach" in errors
+    assert len(output.splitlines()) == 1
+    assert "project.config.CLIENT did not reach" in errors.splitlines()[-1]
 
 
 def test_a_progress_bar_hides_no_deadlock(caplog):

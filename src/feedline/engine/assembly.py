@@ -76,7 +76,9 @@ def read_path(config: Config) -> ReadPath:
     if config.is_stream:
         return ReadPath("plain", ("a stream gives one sample at a time",))
     threads = config.options.threads
-    return find_shortcuts(config.dataset, config.collate_fn, config.batched, threads).path
+    return find_shortcuts(
+        config.dataset, config.collate_fn, config.batched, threads
+    ).path.in_practice()
 
 
 def _recipe(config: Config, mode: Mode, cursor: Cursor, caller: SetEpochCaller) -> Recipe:

@@ -7,7 +7,7 @@ ones are handed over as `Deferred`, and the loop's `next` loads each of them dir
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -106,16 +106,19 @@ class _Direct(InProcess):
     _fetcher: MapFetcher
     _reads_together: bool | None = None
 
-    def __init__(self, fetcher: MapFetcher, tally: Tally) -> None:
-        super().__init__(fetcher, tally)
+    @property
+    def _load(self) -> Callable[[Any, int], Any]:
+        """It may change from one epoch to the next, with the dataset's transform."""
+        fetcher = self._fetcher
         is_as_it_is = fetcher.fast_paths.pure or not fetcher.recipe.seeder.is_per_sample
-        self._load = fetcher.load if is_as_it_is else fetcher.load_as_a_worker
+        return fetcher.load if is_as_it_is else fetcher.load_as_a_worker
 
     def _step(self, dispatch: MapDispatch) -> list[Any]:
         if (task := dispatch.take_now(1)) is None:
             return []
         dispatch.hand_over(1)
-        return [self._load(self._fetcher.prepare(task)[0], task.positions[0])]
+        [keys] = self._fetcher.prepare(task)
+        return [self._load(keys, task.positions[0])]
 
     def _later(self, dispatch: Any, count: int, example: Any) -> tuple[Iterator[Any], int, bool]:
         if (task := dispatch.take_ahead(count)) is None:

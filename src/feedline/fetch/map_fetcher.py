@@ -25,6 +25,8 @@ from feedline.system import imitations
 
 # For faster samples, timing and placing each one would cost more than a few percent.
 _TIMED_SAMPLE_S = 30e-6
+# A source may decline so few, as in a last batch, because that is the faster way.
+_FEW_SAMPLES = 2
 _PLAIN = BatchContext()
 
 
@@ -176,7 +178,7 @@ class MapFetcher(RecipeFetcher):
                 cost.samples += len(keys)
                 cost.fetch_s += perf_counter() - start
                 return self._finish_raw(whole, keys) if self.default_collation else whole
-            cost.unusual_batches += self.fast_paths.path.is_fast
+            cost.unusual_batches += self.fast_paths.path.is_fast and len(keys) > _FEW_SAMPLES
             if self.recipe.batched:
                 samples = self._read_samples(keys)
                 count = len(keys) if hasattr(keys, "__len__") else 1

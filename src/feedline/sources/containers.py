@@ -7,8 +7,7 @@ count, since a subclass may do anything. A node whose members all read whole bat
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,10 @@ from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, 
 from feedline.batch.collate import concatenate, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
 from feedline.sources import stock
+from feedline.sources.stock import RowsOf
 from feedline.system.imitations import Obstacle
+
+_PLAIN_INDICES = (list, range, tuple, np.ndarray, torch.Tensor)
 
 
 class Selection(NamedTuple):
@@ -56,7 +58,10 @@ class Node(BatchSource):
     @property
     def _wants_prefetch(self) -> bool:
         """Our sources say whether their storage is slow, which saves sorting indices for them."""
-        return any(getattr(source, "_wants_prefetch", True) for source in self._inner)
+        return any(
+            getattr(source, "_wants_prefetch", type(source).prefetch is not BatchSource.prefetch)
+            for source in self._inner
+        )
 
     @property
     def obstacles(self) -> list[str]:
@@ -93,27 +98,33 @@ class Node(BatchSource):
         return bool(getattr(self.dataset, "__getitems__", None))
 
 
-# Converting `random_split`'s list takes longer than an epoch; comparing it with a copy does not.
-_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Indices]] = weakref.WeakKeyDictionary()
-
-
 class _Subset(Node):
-    """Some samples of one member."""
+    """Some samples of one member. It looks up each batch anew, since the loop may edit it."""
 
     def source(self, imitate: bool) -> BatchSource:
-        subset, keys = self.dataset, self.dataset.indices
-        if type(keys) not in (list, range, tuple, np.ndarray, torch.Tensor):
+        if type(keys := self.dataset.indices) not in _PLAIN_INDICES:
             raise Obstacle(f"the Subset's indices are a {type(keys).__name__}")
         self._find_inner(imitate)
         [self._source] = self._inner
-        known = type(keys) is list and subset in _converted and _converted[subset][0] == keys
-        indices = checked_indices(_converted[subset][1] if known else keys, len(self._source))
-        if indices is None or indices.ndim != 1:
-            raise Obstacle("the Subset's indices are not plain positions in its dataset")
-        if type(keys) is list and not known:
-            _converted[subset] = keys.copy(), indices
-        self._indices, self.batch_transform = indices, self._source.batch_transform
+        self.batch_transform = self._source.batch_transform
         return self
+
+    def rows_of(self, indices: Indices) -> Indices | None:
+        """These samples' places in the member. None if only the `Subset` itself can tell."""
+        keys, is_as_it_was = self.dataset.indices, self.dataset.dataset is self.members[0].dataset
+        if not is_as_it_was or type(keys) not in _PLAIN_INDICES:
+            return None
+        try:
+            if type(keys) is range and indices.max() < len(keys):
+                rows = keys.start + keys.step * indices
+            elif isinstance(keys, (np.ndarray, torch.Tensor)):
+                rows = np.from_dlpack(keys)[indices]
+            else:
+                rows = [keys[index] for index in indices.tolist()]
+        except (IndexError, BufferError, RuntimeError):  # Or a tensor that NumPy cannot view.
+            return None
+        rows = checked_indices(rows, len(self._source))
+        return rows if rows is not None and rows.ndim == 1 else None
 
     def select(self, rows: Indices | None = None) -> list[Selection]:
         [member], keys = self.members, np.asarray(self.dataset.indices, np.int64)
@@ -126,13 +137,16 @@ class _Subset(Node):
         return self.members[0].needs_getitems(seeded)
 
     def prefetch(self, indices: Indices) -> None:
-        self._source.prefetch(self._indices.take(indices))
+        if self._wants_prefetch and (rows := self.rows_of(indices)) is not None:
+            self._source.prefetch(rows)
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        return self._source.read_batch(self._indices.take(indices), context)
+        rows = self.rows_of(indices)
+        return None if rows is None else self._source.read_batch(rows, context)
 
     def read_samples(self, indices: Indices) -> Iterator[Any]:
-        return self._source.read_samples(self._indices.take(indices))
+        rows = self.rows_of(indices)
+        return super().read_samples(indices) if rows is None else self._source.read_samples(rows)
 
 
 class _Concat(Node):
@@ -177,6 +191,9 @@ class _Concat(Node):
                 start += count
         return owners, order, groups
 
+    def _still_has(self, owners: Iterable[int]) -> bool:
+        return all(self.dataset.datasets[n] is self.members[n].dataset for n in owners)
+
     def prefetch(self, indices: Indices) -> None:
         if self._wants_prefetch:
             for owner, local in self._split(indices)[2].items():
@@ -184,12 +201,18 @@ class _Concat(Node):
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
         _, order, groups = self._split(indices)
+        if not self._still_has(groups):
+            return None
         if len(groups) == 1:
             ((owner, local),) = groups.items()
             return self._inner[owner].read_batch(local, context)
         if not self._pure:  # Reading by member would draw in another order.
             return None
-        pieces = [self._inner[n].read_batch(local, BatchContext()) for n, local in groups.items()]
+        pieces = []
+        for owner, local in groups.items():
+            pieces.append(self._inner[owner].read_batch(local, BatchContext()))
+            if pieces[-1] is None:
+                return None
         back = order.argsort()
 
         def interleave(columns: Sequence[Any]) -> Any:
@@ -206,6 +229,8 @@ class _Concat(Node):
 
     def read_samples(self, indices: Indices) -> Iterator[Any]:
         owners, _, groups = self._split(indices)
+        if not self._still_has(groups):
+            return super().read_samples(indices)
         readers = {owner: self._inner[owner].read_samples(group) for owner, group in groups.items()}
         return (next(readers[owner]) for owner in owners.tolist())
 
@@ -235,6 +260,9 @@ class _Stack(Node):
             return None
         names = self.dataset.datasets
         return dict(zip(names, columns, strict=True)) if isinstance(names, dict) else columns
+
+    def read_samples(self, indices: Indices) -> Iterator[Any]:
+        yield from self.dataset.__getitems__(indices.tolist())
 
 
 _NODES = {Subset: _Subset, ConcatDataset: _Concat, StackDataset: _Stack, ChainDataset: Node}
@@ -288,11 +316,11 @@ def as_source(dataset: Any) -> BatchSource | None:
     return None
 
 
-def inside_subsets(source: BatchSource) -> tuple[BatchSource, list[Indices]]:
-    """The source inside any `Subset`s, and their indices from the outermost on."""
-    layers = []
+def inside_subsets(source: BatchSource) -> tuple[BatchSource, list[RowsOf]]:
+    """The source inside any `Subset`s, and their `rows_of` from the outermost on."""
+    layers: list[RowsOf] = []
     while isinstance(source, _Subset):
-        layers.append(source._indices)
+        layers.append(source.rows_of)
         source = source._source
     return source, layers
 

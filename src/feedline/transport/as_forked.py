@@ -7,6 +7,7 @@ their code goes by value, with the trainer's present values of whatever that cod
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -29,7 +30,7 @@ T = TypeVar("T")
 #: Libraries' settings that change samples, as a module and a name.
 _LIBRARY_SETTINGS = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
 #: Code that names one of these can reach any attribute of a module that it has, or any module.
-_ANY_ATTRIBUTE = frozenset(("getattr", "globals", "vars", "eval", "__dict__"))
+_ANY_ATTRIBUTE = frozenset(("getattr", "globals", "vars", "eval", "__dict__", "dir", "getmembers"))
 _ANY_MODULE = frozenset(("import_module", "__import__", "modules"))
 #: A module's copy has these already.
 _OF_THE_IMPORT = frozenset(("__builtins__", "__loader__", "__spec__", "__path__"))
@@ -84,10 +85,15 @@ class _Pickler(shipping.DatasetPickler):
             self.modules.add(value.__name__)
             return module_copies.module_named, (value.__name__,)
         if isinstance(value, types.CodeType):
-            self.names.update(part for name in value.co_names for part in name.split("."))
+            texts = [*value.co_names, *(one for one in value.co_consts if type(one) is str)]
+            self.names.update(part for text in texts for part in text.split("."))
         elif isinstance(value, (type, types.FunctionType)) and not self.can_import(value):
             self._note_definition(value)
-        return super().reducer_override(value)
+        reduction = super().reducer_override(value)
+        if isinstance(value, type) and type(reduction) is tuple and len(reduction) == 6:
+            *rest, fill = reduction  # The last is what sets the attributes of a class by value.
+            return *rest, functools.partial(module_copies.fill_without_hooks, fill)
+        return reduction
 
     def _note_definition(self, definition: Any) -> None:
         self.names.add(definition.__name__)
@@ -107,16 +113,17 @@ class _Reach:
     """
 
     def __init__(self, recipe: Any, modules: dict[str, types.ModuleType]) -> None:
-        self._names, self._held = set[str](), set[str]()
+        self._names, self._held, self._classes = set[str](), set[str](), set[type]()
         self._pickler = _Pickler(io.BytesIO(), [])
-        self.globals: dict[tuple[str, str], Any] = {}
-        tried: set[tuple[str, str]] = set()
+        #: By a module or a class, and an attribute's name.
+        self.settings: dict[tuple[Any, str], Any] = {}
+        tried: set[tuple[Any, str]] = set()
         self._can_send(recipe)
-        while wanted := sorted(set(self._wanted(modules)) - tried):
-            tried.update(wanted)
-            for module, name in wanted:
-                if self._can_send(value := vars(modules[module])[name]):
-                    self.globals[module, name] = value
+        while wanted := [one for one in self._wanted(modules) if one[:2] not in tried]:
+            for owner, name, value in wanted:
+                tried.add((owner, name))
+                if self._can_send(value) or isinstance(owner, type):
+                    self.settings[owner, name] = value
 
     def _can_send(self, value: Any) -> bool:
         try:
@@ -126,10 +133,14 @@ class _Reach:
             return False
         self._names |= self._pickler.names
         self._held |= self._pickler.modules
+        self._classes.update(self._pickler.classes)
         return True
 
-    def _wanted(self, modules: dict[str, types.ModuleType]) -> Iterator[tuple[str, str]]:
+    def _wanted(self, modules: dict[str, types.ModuleType]) -> Iterator[tuple[Any, str, Any]]:
         names = self._names
+        if "__subclasses__" in names:  # The clean process would lack some, or have another order.
+            for kind in self._classes:
+                yield kind, "__subclasses__", type.__subclasses__(kind).copy
         for path, module in modules.items():
             may_be_imported = names & _ANY_MODULE or path.rpartition(".")[2] in names
             is_open = path in self._held and names & _ANY_ATTRIBUTE
@@ -138,7 +149,7 @@ class _Reach:
                     is_named = name in names or name in ("__getattr__", "__all__")
                     is_own = not (name.startswith("__") or isinstance(value, types.ModuleType))
                     if name not in _OF_THE_IMPORT and (is_named or (is_open and is_own)):
-                        yield path, name
+                        yield module, name, value
 
 
 class _WithSettings:
@@ -151,22 +162,24 @@ class _WithSettings:
 
     def __init__(self, recipe: Any, modules: dict[str, types.ModuleType]) -> None:
         vars(self).update(vars(recipe))
-        settings = _Reach(recipe, modules).globals
+        settings = _Reach(recipe, modules).settings
         for module, name in _LIBRARY_SETTINGS:
             if module in sys.modules:
-                settings[module, name] = getattr(sys.modules[module], name)
+                settings[sys.modules[module], name] = getattr(sys.modules[module], name)
         self._calls = [
             _Call(module_copies.create, list(map(module_copies.outline_of, modules.values()))),
-            *(
-                _Call(setattr, sys.modules[home], name, one)
-                for (home, name), one in settings.items()
-            ),
+            *(_Call(setattr, *place, value) for place, value in settings.items()),
             _Call(_set_torchs, torch.get_default_dtype(), dict(torch_private.collate_fn_map)),
             recipe,
         ]
 
     def __reduce__(self) -> Any:
-        return list.pop, (self._calls,)
+        return _arrive, (self._calls,)
+
+
+def _arrive(results: list[Any]) -> Any:
+    module_copies.restore_hooks()
+    return results[-1]
 
 
 def _set_torchs(dtype: torch.dtype, collate_fns: Any) -> None:

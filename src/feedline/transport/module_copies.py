@@ -11,6 +11,7 @@ import importlib.util
 import os
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,13 +66,17 @@ _outlines: dict[str, Outline] = {}
 
 
 class _Copy(types.ModuleType):
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *_outlines[self.__name__].attributes})
+
     def __getattr__(self, name: str) -> Any:
         if name not in _outlines[self.__name__].attributes:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         raise LeftBehind(
             f"{self.__name__}.{name} did not reach the clean process that took a failed fork's "
-            "place. It cannot be pickled, or the dataset's code does not name it. Create it in "
-            'worker_init_fn, or pass multiprocessing_context="spawn".'
+            "place. It cannot be pickled, or only a data file or a module that the trainer has "
+            "not imported names it. Create it in worker_init_fn, import that module in the "
+            'script, or pass multiprocessing_context="spawn".'
         )
 
 
@@ -96,3 +101,25 @@ def module_named(name: str) -> types.ModuleType:
 
 def globals_of(name: str) -> dict[str, Any]:
     return vars(sys.modules[name])
+
+
+_CLASS_HOOKS = ("__init_subclass__",)
+_METACLASS_HOOKS = ("__prepare__", "__new__", "__init__", "__setattr__")
+_withheld: list[tuple[type, str, Any]] = []
+
+
+def fill_without_hooks(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:
+    """Set a rebuilt class's attributes, but for those that would run as another is rebuilt.
+
+    They have run in the trainer, and would enter a class into a registry twice.
+    """
+    attributes, _ = state
+    for name in _METACLASS_HOOKS if issubclass(kind, type) else _CLASS_HOOKS:
+        if name in attributes:
+            _withheld.append((kind, name, attributes.pop(name)))
+    fill(kind, state)
+
+
+def restore_hooks() -> None:
+    while _withheld:
+        type.__setattr__(*_withheld.pop())

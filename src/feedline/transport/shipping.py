@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import pickle
+import random
 import socket
 import sys
 import types
@@ -63,6 +64,15 @@ def _must_be_inherited(value: Any) -> bool:
     return inherited and not isinstance(value, process.BaseProcess)
 
 
+def _global_generators() -> tuple[Any, ...]:
+    of_python = random.random.__self__  # type: ignore[attr-defined]
+    return of_python, np.random.mtrand._rand, torch.default_generator
+
+
+def _global_generator(number: int) -> Any:
+    return _global_generators()[number]
+
+
 def _inherited(number: int) -> Any:
     return _handles[number]
 
@@ -96,6 +106,9 @@ class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(value, type) and value.__module__ != "builtins":
                 self.classes.append(value)
             return super().reducer_override(value)
+        for number, generator in enumerate(_global_generators()):
+            if value is generator:  # `from random import uniform` must draw from the worker's.
+                return _global_generator, (number,)
         if _must_be_inherited(value):
             self.handles.append(value)
             return _inherited, (len(self.handles) - 1,)

@@ -28,6 +28,8 @@ ORIENTATIONS: dict[Any, tuple[bool, bool, bool]] = {
 
 def row_bytes(pixels: Pixels) -> bytes:
     rows = pixels.reshape(len(pixels), -1)
+    if not rows[0].flags.c_contiguous:
+        return rows.tobytes()
     # With a row as one item, a crop is copied row by row rather than byte by byte.
     return rows.view(f"V{rows.shape[1]}").tobytes()
 

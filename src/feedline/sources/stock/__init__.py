@@ -14,6 +14,9 @@ from feedline.protocol import BatchSource, Indices
 from feedline.sources.stock.tensors import Tensors
 from feedline.system.imitations import Obstacle
 
+#: From a `Subset`'s indices to its dataset's, or to None if they are unusual.
+RowsOf = Callable[[Indices], Indices | None]
+
 _VISION, _HUGGING_FACE = "torchvision.datasets.", "datasets.arrow_dataset"
 
 
@@ -46,7 +49,7 @@ def source_of(dataset: Any, imitate: bool) -> BatchSource:
 
 
 def collated_reader(
-    source: BatchSource, layers: list[Indices], collate_fn: Any
+    source: BatchSource, layers: list[RowsOf], collate_fn: Any
 ) -> Callable[[Indices], Any] | None:
     """A function that reads and collates a batch or returns None, if the pair is a known one."""
     if type(getattr(source, "dataset", None)).__module__ != _HUGGING_FACE:
@@ -56,5 +59,13 @@ def collated_reader(
 
     if not isinstance(source, HuggingFaceTable):
         return None
-    table = CollatedTable(source, layers, collate_fn)
-    return table.read if table.is_known else None
+    table = CollatedTable(source, collate_fn)
+
+    def read(indices: Indices) -> Any:
+        for rows_of in layers:
+            if (rows := rows_of(indices)) is None:
+                return None
+            indices = rows
+        return table.read(indices)
+
+    return read if table.is_known else None

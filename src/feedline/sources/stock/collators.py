@@ -118,10 +118,10 @@ def _imitation_of(collator: Any) -> Callable[[Any, Columns], Any] | None:
 
 
 class CollatedTable:
-    """A table with its collator. `layers` are the indices of the `Subset`s around the table."""
+    """A table with its collator."""
 
-    def __init__(self, table: HuggingFaceTable, layers: list[Indices], collator: Any) -> None:
-        self._table, self._layers, self._collator = table, layers, collator
+    def __init__(self, table: HuggingFaceTable, collator: Any) -> None:
+        self._table, self._collator = table, collator
         self._imitation = Imitation("transformers' collators", 2)
 
     @property
@@ -135,8 +135,6 @@ class CollatedTable:
         """What the collator makes of these samples, or None if it must be asked."""
         if not (has_usual_defaults() and self.is_known and self._table.is_current):
             return None
-        for layer in self._layers:
-            indices = layer[indices]
         first = indices[:COMPARED_ROWS]
         agrees = self._imitation.holds(
             None,

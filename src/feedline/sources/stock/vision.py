@@ -40,6 +40,9 @@ _COMPARED_ROWS, _COMPARED_FILES = 8, 2
 class _Pictures(BatchSource):
     """Reads the dataset's attributes anew for each batch, and leaves it any that are unusual."""
 
+    #: For fewer at a time, reading the transforms costs more than it saves.
+    _FEWEST_SAMPLES = 1
+
     def __init__(self, dataset: Any, channels: int, comparisons: int) -> None:
         self._dataset, self._form = dataset, Form(Image.Image, None, channels)
         self._transforms = Imitation("torchvision's transforms", comparisons)
@@ -94,8 +97,11 @@ class _Pictures(BatchSource):
     def _pipeline(self, into_batch: bool) -> ExactPipeline:
         return ExactPipeline(self._dataset.transform, self._form, into_batch, self._transforms)
 
-    def _is_usable(self, index: int) -> bool:
+    def _is_usable(self, indices: Indices) -> bool:
         """Whether the dataset is still usual, and its samples before any transform are ours."""
+        if len(indices) < self._FEWEST_SAMPLES:
+            return False
+        index = int(indices[0])
 
         def theirs() -> Any:
             bare = copy.copy(self._dataset)
@@ -112,7 +118,7 @@ class _Pictures(BatchSource):
         return self._samples.holds(None, theirs, ours)
 
     def read_samples(self, indices: Indices) -> Iterator[Any]:
-        if not self._is_usable(int(indices[0])):
+        if not self._is_usable(indices):
             yield from super().read_samples(indices)
             return
         pipeline, relabel = self._pipeline(into_batch=False), self._dataset.target_transform
@@ -122,13 +128,15 @@ class _Pictures(BatchSource):
             yield picture, label if relabel is None else relabel(label)
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        if self._dataset.target_transform is not None or not self._is_usable(int(indices[0])):
+        if self._dataset.target_transform is not None or not self._is_usable(indices):
             return None
         pipeline = self._pipeline(into_batch=True)
         parts = pipeline.forecast()
         ends_in_tensor = parts and type(parts[-1]) is Run and collates_to_tensor(parts[-1].form)
         if not ends_in_tensor or (labels := self._labels(indices)) is None:
             return None
+        if self.pure and (len(parts) > 1 or parts[0].is_random):
+            return None  # It has been edited, and a container must now mind the order of draws.
         stack = self._read_stack(parts[0], indices, context) if len(parts) == 1 else None
         return [self._read_rows(pipeline, indices, context) if stack is None else stack, labels]
 
@@ -191,6 +199,8 @@ def _as_array(values: Any) -> Any:
 
 class _ArrayPictures(_Pictures):
     """MNIST and its relatives, CIFAR, SVHN and STL-10."""
+
+    _FEWEST_SAMPLES = 3
 
     def __init__(self, dataset: Any, arrays: _Arrays) -> None:
         self._arrays = arrays

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import signal
 import socket
@@ -18,6 +17,7 @@ from feedline.system import host
 from feedline.system.segment import Address
 from feedline.transport.arena import Region
 from feedline.transport.channel import Channel, Selector
+from feedline.transport.module_copies import LeftBehind
 from feedline.workers import messages
 from feedline.workers.local import libraries, shared_positions
 from feedline.workers.local.board import NO_TASK, TASK, Board
@@ -74,9 +74,13 @@ class _Worker:
         """Returns whether the trainer is still there at the end."""
         for kind, content in self._messages():
             if kind == messages.TASK:
-                with contextlib.suppress(Stopped):
+                try:
                     if not self._load(messages.unpack_request(content)):
                         return True
+                except Stopped:
+                    pass
+                except LeftBehind as error:
+                    self._channel.post((messages.ERROR, str(error)))
                 self._early_replies.watch(None)
                 self._cells[TASK] = NO_TASK
             elif kind == messages.FORGET:
