@@ -114,6 +114,7 @@ class _Subset(Node):
         keys, is_as_it_was = self.dataset.indices, self.dataset.dataset is self.members[0].dataset
         if not is_as_it_was or type(keys) not in _PLAIN_INDICES:
             return None
+        rows: Any
         try:
             if type(keys) is range and indices.max() < len(keys):
                 rows = keys.start + keys.step * indices
@@ -123,8 +124,8 @@ class _Subset(Node):
                 rows = [keys[index] for index in indices.tolist()]
         except (IndexError, BufferError, RuntimeError):  # Or a tensor that NumPy cannot view.
             return None
-        rows = checked_indices(rows, len(self._source))
-        return rows if rows is not None and rows.ndim == 1 else None
+        checked = checked_indices(rows, len(self._source))
+        return checked if checked is not None and checked.ndim == 1 else None
 
     def select(self, rows: Indices | None = None) -> list[Selection]:
         [member], keys = self.members, np.asarray(self.dataset.indices, np.int64)
@@ -229,7 +230,8 @@ class _Concat(Node):
 
     def read_samples(self, indices: Indices) -> Iterator[Any]:
         owners, _, groups = self._split(indices)
-        if not self._still_has(groups):
+        is_scattered = 2 * len(groups) > len(indices)  # Then a member's reader saves nothing.
+        if is_scattered or not self._still_has(groups):
             return super().read_samples(indices)
         readers = {owner: self._inner[owner].read_samples(group) for owner, group in groups.items()}
         return (next(readers[owner]) for owner in owners.tolist())

@@ -43,7 +43,7 @@ def has_usual_defaults() -> bool:
     return not has_mode and torch.get_default_dtype() is torch.float32
 
 
-def _contents(tensor: torch.Tensor) -> Any:
+def _contents(tensor: torch.Tensor) -> tuple[Any, ...]:
     flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).reshape(-1)
     return tensor.device, tensor.dtype, tensor.shape, flat.view(torch.uint8).numpy().tobytes()
 
