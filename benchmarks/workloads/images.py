@@ -230,7 +230,7 @@ WORKLOADS = {
     "evaluation": lambda: race((500, 375), 1024, 64, "evaluation"),
     "randaugment": lambda: race((500, 375), 1024, 64, "randaugment"),
     "png": lambda: race((500, 375), 512, 32, suffix="png"),
-    "tiny": lambda: race((32, 32), 8192, 128, "tiny", suffix="png"),
+    "tiny": lambda: race((32, 32), 50_000 // 128 * 128, 128, "tiny", suffix="png", ratio=2),
     "masks": masks,
     "unrecognised": lambda: unrecognised((500, 375), 1024),
     "unrecognised_tiny": lambda: unrecognised((32, 32), 8192),

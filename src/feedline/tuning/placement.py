@@ -7,6 +7,8 @@ from feedline.batch.result import Cost
 _IN_PROCESS_TRIAL_S = 0.02
 _WORKERS_TRIAL_S = 0.5
 _FEWEST_BATCHES = 3
+# The wait for batches that are half loaded counts, and they do not. So they must be few among many.
+_FEWEST_BATCHES_IN_MID_EPOCH = 16
 # Reading a batch for longer than this can be worth a message to a worker and back.
 _WORTH_A_MESSAGE_S = 500e-6
 # Starting and ending workers costs about half of this.
@@ -83,7 +85,8 @@ class Trial:
         """The reason to come back, if there is one."""
         (batches, seconds), waited_s = self._measured(), self._waited_s
         enough_s = _IN_PROCESS_TRIAL_S if at_the_end else _WORKERS_TRIAL_S
-        if waited_s <= enough_s or batches < _FEWEST_BATCHES or not self._placement.on_workers:
+        fewest = _FEWEST_BATCHES if at_the_end else _FEWEST_BATCHES_IN_MID_EPOCH
+        if waited_s <= enough_s or batches < fewest or not self._placement.on_workers:
             return None
         self._restart()
         reason = self._placement.note_on_workers(waited_s / batches, seconds / batches)

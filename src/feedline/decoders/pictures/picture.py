@@ -71,6 +71,10 @@ class Picture:
     #: The EXIF orientation that is still to be applied.
     orientation = 1
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
     def decode(self, shrink: float, bottom: float) -> Raster:
         """At least the rows above `bottom`, for a reader that will make them `shrink` x smaller."""
         raise NotImplementedError

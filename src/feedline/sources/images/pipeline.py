@@ -140,13 +140,13 @@ class Pipeline:
         is_one_picture = self._layout.is_one_leaf and not self._has_masks
         return is_one_picture and self._head is not None and not (self._stages or resizes)
 
-    def cut_stack(self, planes: NDArray[np.uint8], draws: Sequence[Draw]) -> list[Fields]:
-        """What `cut` gives for each of these pictures, with its draws."""
+    def cut_stack(self, planes: NDArray[np.uint8], draws: Sequence[Draw]) -> Pending:
+        """What `cut` gives for each of these pictures with its draws, as one stack."""
         assert self._head is not None
         views = [StackView(planes)]
         for step in self.steps:
             step.apply(views, QuickDraws(lambda: np.array([draw() for draw in draws])))
-        return [Fields([Pending(one, self._head)]) for one in views[0].planes]
+        return Pending(views[0].planes, self._head)
 
     def cut(self, views: Sequence[View | MaskView]) -> Fields:
         """Run the head, which is our code alone."""

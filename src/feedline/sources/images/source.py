@@ -1,7 +1,6 @@
 """What both datasets of pictures share: from paths to one sample, or to the rows of a batch."""
 
-import contextlib
-import itertools
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from torch.utils.data import default_collate
 
 from feedline.decoders.pictures.conversion import Pending, PictureColumn
 from feedline.decoders.pictures.decoding import PictureDecoder
+from feedline.decoders.pictures.picture import Picture
 from feedline.decoders.pictures.transforms import runs_unchanged
 from feedline.decoders.pictures.views import MaskView, View
 from feedline.protocol import BatchContext, Indices, Scaled
@@ -87,14 +87,18 @@ class PictureReader:
         data = self.storage.read_files((path,))[0].tobytes()
         return self._decoder.mask(data, path) if is_mask else self._decoder.picture(data, path)
 
-    def _view(self, pipeline: Pipeline, path: str, is_mask: bool) -> View | MaskView:
+    def _picture(self, pipeline: Pipeline, path: str) -> Picture:
+        decode: Callable[[], Picture] = functools.partial(self._decode, path, False)
         if self.cache is None:
-            return (MaskView if is_mask else View)(self._decode(path, is_mask))
-        if is_mask:
-            return MaskView(self.cache.mask(f"mask {path}", lambda: self._decode(path, True)))
+            return decode()
         sizing, resolution = pipeline.sizing
-        name = f"{resolution} {path}"
-        return View(self.cache.picture(name, sizing, lambda: self._decode(path, False)))
+        return self.cache.picture(f"{resolution} {path}", sizing, decode)
+
+    def _view(self, pipeline: Pipeline, path: str, is_mask: bool) -> View | MaskView:
+        if not is_mask:
+            return View(self._picture(pipeline, path))
+        decode = functools.partial(self._decode, path, True)
+        return MaskView(decode() if self.cache is None else self.cache.mask(f"mask {path}", decode))
 
     def _read(self, pipeline: Pipeline, paths: Sequence[str]) -> Any:
         files = zip(map(os.fspath, paths), self._is_mask, strict=True)
@@ -102,32 +106,44 @@ class PictureReader:
         return pipeline.run_stages(_naming(paths, pipeline.cut, views))
 
     def _small_pictures(self, pipeline: Pipeline, names: list[str]) -> NDArray[np.uint8] | None:
-        """All the pictures' bytes, if they are small and of one size.
+        """All the pictures' planes, if they are small, upright and of one size.
 
         Each stage takes every file before the next begins, which keeps its code in the cache.
         """
-        if max(size := self._view(pipeline, names[0], False).size) > _LARGEST_STACKED:
+        width, height = self._picture(pipeline, names[0]).size
+        if max(width, height) > _LARGEST_STACKED:
             return None
         if self.cache is None:
             files = [file.tobytes() for file in self.storage.read_files(names)]
-            views: Iterable[Any] = map(View, map(self._decoder.picture, files, names))
+            pictures: Iterable[Picture] = map(self._decoder.picture, files, names)
         else:
-            views = (self._view(pipeline, name, False) for name in names)
-        alike = list(itertools.takewhile(lambda view: view.size == size, views))
-        return np.array([view.planes() for view in alike]) if len(alike) == len(names) else None
+            pictures = (self._picture(pipeline, name) for name in names)
+        planes = np.empty((len(names), 3, height, width), np.uint8)
+        for out, picture in zip(planes.transpose(0, 2, 3, 1), pictures, strict=True):
+            if picture.size != (width, height) or picture.orientation != 1:
+                return None
+            out[...] = picture.decode(1, height).pixels[..., :3]
+        return planes
 
-    def _read_rows(
+    def _stacked_batch(
         self, pipeline: Pipeline, paths: Sequence[Sequence[str]], context: BatchContext
-    ) -> Iterable[Any]:
-        rows, planes = context.rows(len(paths)), None
-        if self._stacks and pipeline.cuts_stacks:
-            with contextlib.suppress(OSError):  # Read one by one, the error finds its sample.
-                planes = self._small_pictures(pipeline, [os.fspath(path) for [path] in paths])
-                self._stacks = planes is not None
+    ) -> Any:
+        """The column of small pictures that are cut together, or None."""
+        try:
+            planes = self._small_pictures(pipeline, [os.fspath(path) for [path] in paths])
+        except OSError:  # Read one by one, the error finds its sample.
+            return None
         if planes is None:
-            return (self._read(pipeline, paths[row]) for row in rows)
-        draws = [pipeline.draw_for_sample() for _ in rows]
-        return _naming(paths[0], pipeline.cut_stack, planes, draws)
+            self._stacks = False
+            return None
+        draws = [pipeline.draw_for_sample() for _ in context.rows(len(paths))]
+        stack = _naming(paths[0], pipeline.cut_stack, planes, draws)
+        output = _output(Pending(stack.planes[0], stack.conversion), len(paths), context)
+        if not isinstance(output, PictureColumn):
+            _write(stack, output, slice(None))
+            return output
+        stack.conversion.write_stack(stack.planes, array := output.finished())
+        return array
 
     def sample(self, transform: Transform | None, paths: Sequence[str]) -> Any:
         pipeline = self.pipeline(transform)
@@ -140,9 +156,13 @@ class PictureReader:
         pipeline = self.pipeline(transform)
         if not paths or not pipeline.ends_in_conversion:
             return None
+        may_stack = self._stacks and pipeline.cuts_stacks
+        if may_stack and (column := self._stacked_batch(pipeline, paths, context)) is not None:
+            return self.layout.builder(True)([column])
         outputs: list[Output] = []
         misfits: dict[int, Any] = {}
-        for row, sample in enumerate(self._read_rows(pipeline, paths, context)):
+        for row in context.rows(len(paths)):
+            sample = self._read(pipeline, paths[row])
             kinds = list(map(_kind, sample)) if type(sample) is Fields else None
             if row == 0 and kinds:
                 expected = kinds
@@ -213,7 +233,7 @@ def _output(first: Any, count: int, context: BatchContext) -> Output:
     return PictureColumn(array) if is_picture else array
 
 
-def _write(value: Any, output: Output, row: int) -> None:
+def _write(value: Any, output: Output, row: Any) -> None:
     if isinstance(output, Scaled):
         output.values[row] = value.planes
         output.scale[row], output.shift[row] = value.conversion.scale, value.conversion.shift
