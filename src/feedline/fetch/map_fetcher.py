@@ -20,7 +20,8 @@ from feedline.fetch.recipe import Recipe
 from feedline.fetch.substitutes import candidates
 from feedline.plan import user_state
 from feedline.protocol import BatchContext, Indices, active_loader
-from feedline.sources.containers import checked_indices, without_subsets
+from feedline.sources.containers import without_subsets
+from feedline.sources.indices import checked_indices
 from feedline.system import imitations
 
 # For faster samples, timing and placing each one would cost more than a few percent.

@@ -17,10 +17,9 @@ from torch.utils.data import ChainDataset, ConcatDataset, StackDataset, Subset, 
 from feedline.batch.collate import concatenate, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
 from feedline.sources import stock
+from feedline.sources.indices import KINDS_OF_INDICES, checked_indices, converted, look_up
 from feedline.sources.stock import RowsOf
 from feedline.system.imitations import Obstacle
-
-_PLAIN_INDICES = (list, range, tuple, np.ndarray, torch.Tensor)
 
 
 class Selection(NamedTuple):
@@ -99,33 +98,29 @@ class Node(BatchSource):
 
 
 class _Subset(Node):
-    """Some samples of one member. It looks up each batch anew, since the loop may edit it."""
+    """Some samples of one member."""
 
     def source(self, imitate: bool) -> BatchSource:
-        if type(keys := self.dataset.indices) not in _PLAIN_INDICES:
+        if type(keys := self.dataset.indices) not in KINDS_OF_INDICES:
             raise Obstacle(f"the Subset's indices are a {type(keys).__name__}")
         self._find_inner(imitate)
         [self._source] = self._inner
         self.batch_transform = self._source.batch_transform
+        # Looking up a list's items costs little beside an imitation, but more than an array's rows.
+        is_converted = type(keys) is list and not any(map(stock.is_imitated, leaves(self.dataset)))
+        rows = checked_indices(converted(self.dataset), len(self._source)) if is_converted else None
+        self._converted = (keys, rows) if rows is not None and rows.ndim == 1 else None
         return self
 
     def rows_of(self, indices: Indices) -> Indices | None:
         """These samples' places in the member. None if only the `Subset` itself can tell."""
-        keys, is_as_it_was = self.dataset.indices, self.dataset.dataset is self.members[0].dataset
-        if not is_as_it_was or type(keys) not in _PLAIN_INDICES:
+        keys = self.dataset.indices
+        if self.dataset.dataset is not self.members[0].dataset:
             return None
-        rows: Any
-        try:
-            if type(keys) is range and indices.max() < len(keys):
-                rows = keys.start + keys.step * indices
-            elif isinstance(keys, (np.ndarray, torch.Tensor)):
-                rows = np.from_dlpack(keys)[indices]
-            else:
-                rows = [keys[index] for index in indices.tolist()]
-        except (IndexError, BufferError, RuntimeError):  # Or a tensor that NumPy cannot view.
-            return None
-        checked = checked_indices(rows, len(self._source))
-        return checked if checked is not None and checked.ndim == 1 else None
+        if self._converted is not None and keys is self._converted[0]:
+            return self._converted[1].take(indices)
+        rows = checked_indices(look_up(keys, indices), len(self._source))
+        return rows if rows is not None and rows.ndim == 1 else None
 
     def select(self, rows: Indices | None = None) -> list[Selection]:
         [member], keys = self.members, np.asarray(self.dataset.indices, np.int64)
@@ -292,23 +287,6 @@ def _overrides(kind: type, *names: str) -> bool:
         if any(map(vars(base).get, names)):
             return True
     return False
-
-
-def checked_indices(keys: Any, length: int) -> Indices | None:
-    """The keys as indices in `range(length)`, or None if they are anything else."""
-    if isinstance(keys, list) and keys and not isinstance(keys[0], (int, np.integer)):
-        return None
-    try:
-        if isinstance(keys, range):
-            keys = np.arange(keys.start, keys.stop, keys.step)
-        indices = np.asarray(keys)
-    except (ValueError, TypeError):
-        return None
-    if indices.dtype.kind not in "iu" or not indices.size:
-        return None
-    if indices.min() < 0 or indices.max() >= length:
-        return None
-    return indices.astype(np.int64, copy=False)
 
 
 def as_source(dataset: Any) -> BatchSource | None:

@@ -24,6 +24,10 @@ def _is_imitated(kind: type) -> bool:
     return kind.__module__.startswith(_VISION) or kind.__module__ == _HUGGING_FACE
 
 
+def is_imitated(dataset: Any) -> bool:
+    return _is_imitated(type(dataset))
+
+
 def source_of(dataset: Any, imitate: bool) -> BatchSource:
     """Raises `Obstacle` if there is none. Without `imitate`, only torch's own class counts."""
     kind = type(dataset)
