@@ -44,11 +44,12 @@ def draw(figures):
     for title, (colour, bars) in GROUPS.items():
         results = [against_best_peer(figures[name]["medians"], ours) for _, name, ours in bars]
         lengths = [ratio - 1 for ratio, _ in results]
-        drawn = axes.barh([bar[0] for bar in bars], lengths, left=1, color=colour, label=title)
-        axes.bar_label(drawn, [f" {ratio:.1f}x {peer}" for ratio, peer in results])
+        axes.barh([bar[0] for bar in bars], lengths, left=1, color=colour, label=title)
+        for (label, *_), (ratio, peer) in zip(bars, results, strict=True):
+            axes.text(max(ratio, 1), label, f"  {ratio:.1f}x {peer}", va="center")
     axes.set_xscale("log")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100, 200], [f"{tick}x" for tick in ticks])
-    axes.set(xlim=(1, 600), xlabel="Samples a second, against the best peer (2 cores, log scale)")
+    axes.set(xlim=(0.7, 800), xlabel="Samples a second, against the best peer (2 cores, log scale)")
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -18,6 +18,7 @@ from feedline.batch.collate import concatenate, map_columns
 from feedline.protocol import BatchContext, BatchSource, Indices
 from feedline.sources import stock
 from feedline.sources.indices import KINDS_OF_INDICES, checked_indices, converted, look_up
+from feedline.sources.reader import Reader
 from feedline.sources.stock import RowsOf
 from feedline.system.imitations import Obstacle
 
@@ -31,20 +32,15 @@ class Selection(NamedTuple):
     rows: Indices | None
 
 
-class Node(BatchSource):
+class Node(Reader):
     """A dataset in the tree. This base class is a leaf: anything but a container."""
 
     def __init__(self, dataset: Any, members: Sequence[Node] = ()) -> None:
-        self.dataset, self.members = dataset, members
+        super().__init__(dataset)
+        self.members = members
         #: The members' sources, once `source` has found them.
         self._inner: list[BatchSource] = []
         self._pure = True
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
 
     @property
     def pure(self) -> bool:

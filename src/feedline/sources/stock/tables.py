@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import default_collate
 
 from feedline.batch.collate import LARGE_BYTES, to_tensors
-from feedline.protocol import BatchContext, BatchSource, Indices
+from feedline.protocol import BatchContext, Indices
 from feedline.sources.columns.arrow import ArrowColumn, ArrowRows, Ragged
+from feedline.sources.reader import Reader
 from feedline.system.imitations import Imitation, Obstacle, has_usual_defaults, is_unpatched
 
 #: How many of the first samples are compared with the library's.
@@ -58,11 +59,12 @@ def _strings(text: Ragged, through_numpy: bool) -> list[str]:
     return [string.rstrip("\0") for string in strings] if through_numpy else strings
 
 
-class HuggingFaceTable(BatchSource):
+class HuggingFaceTable(Reader):
     """Reads the table's buffers directly. It follows a format that is set in mid-epoch."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._settings = dataset, self._present_settings(dataset)
+        super().__init__(dataset)
+        self._settings = self._present_settings(dataset)
         self._fields: dict[str, _Field] = self._find_fields()
         self._imitation = Imitation("Hugging Face's tables", 1)
 
@@ -109,12 +111,6 @@ class HuggingFaceTable(BatchSource):
         except TypeError as error:
             raise Obstacle(f"the column {name!r} is read by Hugging Face, as {error}") from None
         return column
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
 
     @property
     def pure(self) -> bool:

@@ -9,13 +9,14 @@ import torch
 from torch.utils.data import TensorDataset
 
 from feedline.batch.collate import LARGE_BYTES, NUMPY_DTYPES, is_plain
-from feedline.protocol import BatchContext, BatchSource, Indices
+from feedline.protocol import BatchContext, Indices
+from feedline.sources.reader import Reader
 from feedline.system.imitations import Obstacle
 
 _address_of = torch.Tensor.data_ptr
 
 
-class Tensors(BatchSource):
+class Tensors(Reader):
     """Takes each tensor's rows in one call."""
 
     #: The tensors, their addresses, and each one's NumPy view and row size (or itself and 0).
@@ -31,13 +32,7 @@ class Tensors(BatchSource):
         )
         if not usable:
             raise Obstacle("the TensorDataset holds something other than dense tensors")
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index]
+        super().__init__(dataset)
 
     @property
     def pure(self) -> bool:

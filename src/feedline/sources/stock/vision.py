@@ -24,6 +24,7 @@ from feedline.decoders.pictures.picture import Decoded, InPillow, Picture
 from feedline.decoders.pictures.transforms import TARGET_TRANSFORM, Run, runs_unchanged
 from feedline.protocol import BatchContext, BatchSource, Indices
 from feedline.randomness.generators import torch_seeds
+from feedline.sources.reader import Reader
 from feedline.sources.stock.exact_pipeline import (
     ExactPipeline,
     case_of,
@@ -37,14 +38,15 @@ from feedline.system.imitations import Imitation, Obstacle, has_usual_defaults, 
 _COMPARED_ROWS, _COMPARED_FILES = 8, 2
 
 
-class _Pictures(BatchSource):
+class _Pictures(Reader):
     """Reads the dataset's attributes anew for each batch, and leaves it any that are unusual."""
 
     #: For fewer at a time, reading the transforms costs more than it saves.
     _FEWEST_SAMPLES = 1
 
     def __init__(self, dataset: Any, channels: int, comparisons: int) -> None:
-        self._dataset, self._form = dataset, Form(Image.Image, None, channels)
+        super().__init__(dataset)
+        self._form = Form(Image.Image, None, channels)
         self._transforms = Imitation("torchvision's transforms", comparisons)
         self._samples = Imitation("torchvision's datasets", comparisons)
         self._require_usual()
@@ -56,12 +58,6 @@ class _Pictures(BatchSource):
         if dataset.target_transform is not None:
             self._obstacles.append(TARGET_TRANSFORM)
         self._is_random = any(run.is_random for run in runs)
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._dataset[index]
 
     @property
     def obstacles(self) -> list[str]:
@@ -77,8 +73,8 @@ class _Pictures(BatchSource):
 
     def _require_usual(self) -> None:
         """Raises `Obstacle` unless `_picture` and `_label` can be used."""
-        name = type(self._dataset).__name__
-        if not is_unpatched(self._dataset, "__getitem__"):
+        name = type(self.dataset).__name__
+        if not is_unpatched(self.dataset, "__getitem__"):
             raise Obstacle(f"{name}.__getitem__ has been replaced")
         if not has_usual_defaults():
             raise Obstacle("torch's default dtype or device has been changed")
@@ -95,7 +91,7 @@ class _Pictures(BatchSource):
         return np.array(labels, np.int64) if set(map(type, labels)) == {int} else None
 
     def _pipeline(self, into_batch: bool) -> ExactPipeline:
-        return ExactPipeline(self._dataset.transform, self._form, into_batch, self._transforms)
+        return ExactPipeline(self.dataset.transform, self._form, into_batch, self._transforms)
 
     def _is_usable(self, indices: Indices) -> bool:
         """Whether the dataset is still usual, and its samples before any transform are ours."""
@@ -104,7 +100,7 @@ class _Pictures(BatchSource):
         index = int(indices[0])
 
         def theirs() -> Any:
-            bare = copy.copy(self._dataset)
+            bare = copy.copy(self.dataset)
             bare.transform = bare.target_transform = None
             return bare[index]
 
@@ -121,14 +117,14 @@ class _Pictures(BatchSource):
         if not self._is_usable(indices):
             yield from super().read_samples(indices)
             return
-        pipeline, relabel = self._pipeline(into_batch=False), self._dataset.target_transform
+        pipeline, relabel = self._pipeline(into_batch=False), self.dataset.target_transform
         for index in indices.tolist():
             label = self._label(index)
             picture = pipeline.apply(self._picture(index))
             yield picture, label if relabel is None else relabel(label)
 
     def read_batch(self, indices: Indices, context: BatchContext) -> Any:
-        if self._dataset.target_transform is not None or not self._is_usable(indices):
+        if self.dataset.target_transform is not None or not self._is_usable(indices):
             return None
         pipeline = self._pipeline(into_batch=True)
         parts = pipeline.forecast()
@@ -209,7 +205,7 @@ class _ArrayPictures(_Pictures):
 
     def _require_usual(self) -> None:
         super()._require_usual()
-        dataset, (labels, axis, _, data_type) = self._dataset, self._arrays
+        dataset, (labels, axis, _, data_type) = self.dataset, self._arrays
         data = _as_array(dataset.data) if type(dataset.data) is data_type else None
         if (
             type(data) is not np.ndarray
@@ -253,7 +249,7 @@ class _ArrayPictures(_Pictures):
             for row, index in enumerate(first.tolist()):
                 if seeds is not None:
                     torch.default_generator.manual_seed(seeds[row])
-                pictures.append(self._dataset[index][0])
+                pictures.append(self.dataset[index][0])
             return default_collate(pictures)
 
         def ours() -> Any:
@@ -306,26 +302,26 @@ class _FilePictures(_Pictures):
 
     def _require_usual(self) -> None:
         super()._require_usual()
-        is_stock = self._dataset.loader in (folder.default_loader, folder.pil_loader) and all(
+        is_stock = self.dataset.loader in (folder.default_loader, folder.pil_loader) and all(
             getattr(loader, "__globals__", None) is vars(folder)
             for loader in (folder.default_loader, folder.pil_loader)
         )
         if not is_stock or torchvision.get_image_backend() != "PIL":
-            raise Obstacle(f"the {type(self._dataset).__name__} has a loader of its own")
+            raise Obstacle(f"the {type(self.dataset).__name__} has a loader of its own")
 
     def _label(self, index: int) -> Any:
-        _, label = self._dataset.samples[index]
+        _, label = self.dataset.samples[index]
         return label
 
     def _picture(self, index: int) -> Picture:
-        path, _ = self._dataset.samples[index]
+        path, _ = self.dataset.samples[index]
         picture = None
         # The content decides. The name only saves reading other formats twice.
         if self._decoder and str(path).lower().endswith((".jpg", ".jpeg", ".png")):
             with open(path, "rb", buffering=0) as file:
                 data = file.readall()
             picture = self._decoder.as_pillow_would(data, os.fspath(path))
-        load = functools.partial(self._dataset.loader, path)
+        load = functools.partial(self.dataset.loader, path)
         if picture and self._decoding.holds(data[:2], load, ExactView(picture).to_pillow):
             return picture  # type: ignore[no-any-return]
         return InPillow(load())
