@@ -47,7 +47,7 @@ SCRIPT = """
         (0, 0, {"num_workers": "auto"}, "named"),
         (3, 0.001, {"num_workers": 1, "threads": 8}, "named"),
         (2, 0, {"num_workers": 2}, "True"),
-        (3, 0, {"num_workers": 2, "seed": 0}, "True"),
+        (4, 0, {"num_workers": 2, "seed": 0}, "True"),  # 3 suffice with Python 3.11.
         (20, 0.02, {"num_workers": "auto"}, "True"),
     ],
     ids=str,
